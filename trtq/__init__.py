@@ -1,0 +1,65 @@
+"""Turn a float ONNX model into a TensorRT INT8 engine.
+
+The names in `__all__` are the whole public interface. They load on first use, so that importing
+trtq loads none of onnx, ONNX Runtime and TensorRT.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trtq.errors import BuildError, CheckError, InputError, MachineError, TrtqError
+from trtq.version import __version__
+
+if TYPE_CHECKING:
+    from trtq.api import benchmark, build, calibrate, check, compare, qdq_to_dq, quantize
+    from trtq.engine.calibrator import EntropyCalibrator
+    from trtq.options import BuildOptions, QuantizeOptions
+    from trtq.results import Comparison, Finding, Report, Timing
+    from trtq.runtime.engine import Engine
+
+__all__ = [
+    "BuildError",
+    "BuildOptions",
+    "CheckError",
+    "Comparison",
+    "Engine",
+    "EntropyCalibrator",
+    "Finding",
+    "InputError",
+    "MachineError",
+    "QuantizeOptions",
+    "Report",
+    "Timing",
+    "TrtqError",
+    "__version__",
+    "benchmark",
+    "build",
+    "calibrate",
+    "check",
+    "compare",
+    "qdq_to_dq",
+    "quantize",
+]
+
+_HOMES = {
+    "BuildOptions": "options",
+    "QuantizeOptions": "options",
+    "Comparison": "results",
+    "Finding": "results",
+    "Report": "results",
+    "Timing": "results",
+    "Engine": "runtime.engine",
+    "EntropyCalibrator": "engine.calibrator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'trtq' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trtq.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Statistics of a float model, the ranges chosen from them, and where they are kept."""

@@ -1,0 +1,31 @@
+"""The errors that are not bugs. Each names the file, input or node, the problem and the remedy."""
+
+
+class TrtqError(Exception):
+    """Base of every error that trtq raises on purpose."""
+
+    exit_code = 70
+
+
+class CheckError(TrtqError):
+    """A check or an accuracy target failed."""
+
+    exit_code = 1
+
+
+class InputError(TrtqError):
+    """The model, the data or the usage is wrong."""
+
+    exit_code = 2
+
+
+class MachineError(TrtqError):
+    """The machine lacks something: TensorRT, a GPU, pycuda, disk space."""
+
+    exit_code = 3
+
+
+class BuildError(TrtqError):
+    """TensorRT failed or crashed."""
+
+    exit_code = 4

@@ -1,0 +1,1 @@
+"""Loading, editing and saving graphs. GraphSurgeon's defects stay in here."""

@@ -1,0 +1,1 @@
+"""Rewrites that keep a float model's function and give it one regular form."""

@@ -1,0 +1,1 @@
+"""Rewrites that carry out a plan."""

@@ -1,0 +1,1 @@
+"""The stages, composed into what each command does."""

@@ -1,0 +1,1 @@
+"""Where Q/DQ goes, and whether a model's Q/DQ suits TensorRT."""

@@ -1,0 +1,60 @@
+"""Progress of long steps: a bar with the time left on a terminal, plain lines in a log.
+
+Both follow the `trtq` logger, so they are silent unless it is enabled for INFO.
+"""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+log = logging.getLogger("trtq")
+
+_LINE_EVERY_S = 10.0
+_LONG_S = 180.0
+T = TypeVar("T")
+
+
+class Progress:
+    """Counts towards `total`. `advice` is logged once, as soon as the step looks long."""
+
+    def __init__(self, label: str, total: int, advice: str = "") -> None:
+        self._label, self._total, self._advice = label, total, advice
+        self._done = 0
+        self._start = self._last_line = time.monotonic()
+        drawn = log.isEnabledFor(logging.INFO) and sys.stderr is not None and sys.stderr.isatty()
+        self._bar = tqdm(desc=label, total=total, leave=False, delay=0.5) if drawn else None
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        now = time.monotonic()
+        left = (now - self._start) * max(self._total - self._done, 0) / max(self._done, 1)
+        if self._advice and left > _LONG_S and now - self._start > 3:
+            log.warning("%s will take about %.0f minutes. %s", self._label, left / 60, self._advice)
+            self._advice = ""
+        if self._bar is not None:
+            self._bar.update(count)
+        elif now - self._last_line >= _LINE_EVERY_S:
+            log.info("%s: %d of %d, %.0f s left", self._label, self._done, self._total, left)
+            self._last_line = now
+
+    def __enter__(self) -> Progress:
+        if self._bar is None:
+            log.info("%s", self._label)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def track(items: Iterable[T], label: str, total: int, advice: str = "") -> Iterator[T]:
+    with Progress(label, total, advice) as progress:
+        for item in items:
+            yield item
+            progress.advance()

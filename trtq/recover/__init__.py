@@ -1,0 +1,1 @@
+"""Winning back accuracy at no cost at run time."""

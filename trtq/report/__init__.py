@@ -1,0 +1,1 @@
+"""A result, for a terminal, a script or a browser."""

@@ -1,0 +1,1 @@
+"""Converting other tools' quantized models to what TensorRT accepts."""

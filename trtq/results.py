@@ -1,0 +1,148 @@
+"""What the commands return. Field names are the keys of the JSON report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from trtq.signature import Profile
+from trtq.version import __version__
+
+REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Where the scales came from: `model`, `data`, `table`, `cache` or `synthetic`."""
+
+    source: str
+    data: str | None = None  # the data or table; for `cache`, the data behind the entry
+    samples: int | None = None
+    method: str | None = None
+    preprocessing: str | None = None  # for images: what was applied, and the resulting range
+    cache_entry: str | None = None  # the entry that was read or written
+    recovery: tuple[str, ...] = ()  # what was done to win accuracy, or to convert the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A Conv, ConvTranspose, Gemm or MatMul. Precisions are `int8`, `fp16` or `fp32`."""
+
+    name: str
+    op: str
+    precision: str
+    reason: str
+    compiled: str | None = None
+    macs: int | None = None
+    sqnr_db: float | None = None  # of the outputs, were this the only layer in INT8
+    spared: bool = False  # moved to float for accuracy; --include takes it back
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputAccuracy:
+    """One output, or the part of one, or the inner tensor that an output is judged at."""
+
+    name: str
+    sqnr_db: float
+    cosine: float
+    max_error: float
+    top1_agreement: float | None = None  # where the tensor has a class axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    sqnr_db: float | None = None  # the worst output, capped at 200
+    measured_with: str | None = None  # `simulation`, `engine` or `cache`
+    samples: int | None = None
+    held_out: bool | None = None  # False: measured on samples that the scales were fitted to
+    reference: str = "float model"  # or "original quantized model"
+    min_sqnr_db: float | None = None  # the guard's target
+    metric: float | None = None
+    float_metric: float | None = None
+    outputs: tuple[OutputAccuracy, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range:
+    """An activation's clipping point, with a histogram of its magnitudes for drawing."""
+
+    tensor: str
+    clip: float
+    largest: float
+    counts: tuple[int, ...] = ()  # equal bins from 0 to `largest`
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    backend: str  # `tensorrt` or `rtx`
+    version: str
+    gpu: str | None = None
+    precision: str = "int8"  # what was asked for: `int8`, `fp16` or `fp32`
+    int8_mac_share: float | None = None
+    reformatted: tuple[str, ...] = ()  # layers that the compiler put a format conversion next to
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Measured on a GPU. The percentiles and the throughput leave out transfers."""
+
+    engine: str
+    gpu: str
+    median_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    throughput_qps: float
+    median_with_transfers_ms: float
+    throughput_with_transfers_qps: float
+    iterations: int
+    variation: float  # standard deviation over mean
+    stable: bool
+    cuda_graph: bool
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The result of `build`, `quantize` or `calibrate`."""
+
+    format: int = REPORT_FORMAT
+    trtq_version: str = __version__
+    model: str
+    output: str | None = None
+    output_bytes: int | None = None
+    target: str = "trt10"
+    calibration: Calibration | None = None  # None for a float engine
+    layers: tuple[Layer, ...] = ()
+    ranges: tuple[Range, ...] = ()
+    accuracy: Accuracy = Accuracy()
+    profile: Profile = field(default_factory=dict)  # dynamic inputs only
+    engine: EngineInfo | None = None
+    timing: Timing | None = None
+    baseline: Timing | None = None  # the FP16 engine of --baseline
+    warnings: tuple[str, ...] = ()
+    fingerprint: dict[str, str] = field(default_factory=dict)  # what --if-stale compares
+    up_to_date: bool = False  # --if-stale found nothing to do
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Something in a model's quantization that TensorRT would mishandle."""
+
+    severity: str  # `error`: it would crash, refuse or compute wrongly; `warning`: run in float
+    rule: str
+    node: str
+    problem: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The result of `compare`. `layers` holds the quantized ones, most harmful first."""
+
+    format: int = REPORT_FORMAT
+    model: str
+    other: str
+    accuracy: Accuracy
+    layers: tuple[Layer, ...] = ()
+    preprocessing: str | None = None
+    warnings: tuple[str, ...] = ()

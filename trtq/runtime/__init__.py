@@ -1,0 +1,1 @@
+"""Running models: ONNX Runtime, and TensorRT engines through pycuda."""

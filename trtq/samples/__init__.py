@@ -1,0 +1,1 @@
+"""Calibration data from every source, checked against the model's inputs."""
