@@ -1,0 +1,190 @@
+"""One input's array in a source, cut into samples without holding more than one in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from trtq.errors import InputError
+from trtq.samples.storage import SourceFile, Spool, Storage, read_array
+from trtq.samples.text import read_error
+from trtq.signature import Array, Shape
+
+NPY_MAGIC = b"\x93NUMPY"
+_BLOCK_BYTES = 4 << 20
+_DAMAGE = (
+    EOFError,
+    OSError,
+    RuntimeError,  # an encrypted archive, or an unknown compression
+    SyntaxError,
+    TypeError,
+    ValueError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+class Piece(NamedTuple):
+    """A sample's array, and where it can be read again, if anywhere."""
+
+    array: Array
+    storage: Storage | None = None
+    offset: int = 0
+
+
+class Column(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def pieces(self, shape: Shape, count: int) -> Generator[Piece, None, None]:
+        """The first `count` consecutive parts of `shape`, in C order."""
+
+
+class MemoryColumn:
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def pieces(self, shape: Shape, count: int) -> Generator[Piece, None, None]:
+        size, row = math.prod(shape), math.prod(self.shape[1:])
+        by_rows = bool(self.shape) and row > 0 and size % row == 0  # spares a strided array a copy
+        array, step = (self._array, size // row) if by_rows else (self._array.reshape(-1), size)
+        for index in range(count):
+            yield Piece(array[index * step : (index + 1) * step].reshape(shape))
+
+
+@dataclass(frozen=True)
+class FileColumn:
+    """An array in .npy format. `stream` stands at its first value, at `offset` in `file`."""
+
+    label: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    fortran: bool
+    stream: IO[bytes]
+    file: SourceFile | None
+    offset: int
+
+    def pieces(self, shape: Shape, count: int) -> Generator[Piece, None, None]:
+        with _reading(self.label):
+            if self.fortran and sum(size > 1 for size in self.shape) > 1 and all(self.shape):
+                yield from map(Piece, _recut(self._fortran_rows(), shape, count))
+                return
+            for index in range(count):
+                array = read_array(self.stream, self.dtype, shape)
+                yield Piece(array, self.file, self.offset + index * array.nbytes)
+
+    def _fortran_rows(self) -> Iterator[Array]:
+        """Transpose on disk, a block at a time: each row is spread over the whole file."""
+        rows, rest = self.shape[0], self.shape[1:]
+        width, size = math.prod(rest), self.dtype.itemsize
+        with contextlib.closing(Spool()) as scratch:
+            blocks, step = [], max(1, _BLOCK_BYTES // (rows * size))
+            for start in range(0, width, step):
+                block = read_array(self.stream, self.dtype, (min(step, width - start), rows))
+                blocks.append((scratch.append(block.T), len(block)))
+            step = max(1, _BLOCK_BYTES // (width * size))
+            for start in range(0, rows, step):
+                count = min(step, rows - start)
+                parts = [
+                    scratch.read(offset + start * length * size, self.dtype, (count, length))
+                    for offset, length in blocks
+                ]
+                for row in np.concatenate(parts, axis=1):
+                    yield row.reshape(rest, order="F")
+
+
+def _recut(rows: Iterator[Array], shape: Shape, count: int) -> Iterator[Array]:
+    size, held, length = math.prod(shape), [], 0
+    for _ in range(count):
+        while length < size:
+            held.append(next(rows).reshape(-1))
+            length += len(held[-1])
+        flat = held[0] if len(held) == 1 else np.concatenate(held)
+        held, length = [flat[size:]], length - size
+        yield flat[:size].reshape(shape)
+
+
+@contextlib.contextmanager
+def open_array_file(path: Path) -> Iterator[Column | dict[str, Column]]:
+    """The array of a .npy, or the arrays of a .npz by name, whichever the content is."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file, source = stack.enter_context(path.open("rb")), SourceFile(path)
+        except OSError as error:
+            raise read_error(path, error) from None
+        found: Column | dict[str, Column]
+        with _reading(str(path)):
+            start = file.read(len(NPY_MAGIC))
+            file.seek(0)
+            if start == NPY_MAGIC:
+                found = _read_header(str(path), file, path.stat().st_size, source, 0)
+            elif start.startswith(b"PK"):
+                found = _read_archive(path, file, source, stack)
+            else:
+                raise ValueError(
+                    "it does not start as a NumPy file does" if start else "it is empty"
+                )
+        yield found
+
+
+def _read_archive(
+    path: Path, file: IO[bytes], source: SourceFile, stack: contextlib.ExitStack
+) -> dict[str, Column]:
+    archive, columns = stack.enter_context(zipfile.ZipFile(file)), {}
+    for member in archive.infolist():
+        if member.filename.endswith(".npy"):
+            name, stream = member.filename[:-4], stack.enter_context(archive.open(member))
+            lengths = source.read(member.header_offset + 26, np.dtype("<u2"), (2,))  # name, extra
+            start = member.header_offset + 30 + int(lengths.sum())
+            seekable = source if member.compress_type == zipfile.ZIP_STORED else None
+            label = f"{path} ({name!r})"
+            columns[name] = _read_header(label, stream, member.file_size, seekable, start)
+    if not columns:
+        raise InputError(
+            f"{path} holds no NumPy arrays, and pickles such as PyTorch's files are never loaded. "
+            "Save the samples with numpy.savez(path, input_name=array)."
+        )
+    return dict(columns)
+
+
+def _read_header(
+    label: str, stream: IO[bytes], size: int, source: SourceFile | None, start: int
+) -> FileColumn:
+    npy = np.lib.format
+    first = npy.read_magic(stream) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+        stream
+    )
+    if min(shape, default=0) < 0:
+        raise ValueError(f"it declares the shape {list(shape)}")
+    needed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
+    if needed > held and not dtype.hasobject:
+        raise InputError(
+            f"{label} is truncated: it declares {dtype} {list(shape)}, which is {needed:,} bytes, "
+            f"and holds {held:,}. Copy or save it again."
+        )
+    return FileColumn(label, shape, dtype, fortran, stream, source, start + stream.tell())
+
+
+@contextlib.contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InputError(
+            f"{label} is damaged or not a NumPy file: {error}. Copy it again, or save it with "
+            "numpy.save or numpy.savez."
+        ) from None

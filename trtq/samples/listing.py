@@ -1,0 +1,98 @@
+"""Which files a folder or a list of files stands for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from trtq.errors import InputError
+from trtq.samples.text import numbered_lines, read_error
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".tga"),
+)
+_CLUTTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def files_in_folder(folder: Path, warnings: list[str]) -> list[Path]:
+    """The images or the arrays under `folder`, whichever there are more of."""
+    found = list(_walk(folder, set()))
+    images, arrays = list(filter(is_image_file, found)), list(filter(is_array_file, found))
+    if not images and not arrays:
+        raise InputError(
+            f"{folder} holds no samples: no images (.png, .jpg, ...) and no .npy or .npz files. "
+            "Check the path."
+        )
+    if len(images) == len(arrays):
+        raise InputError(
+            f"{folder} holds as many images as arrays, so it is not clear which are the samples. "
+            "Separate them, or name the samples in a .txt list."
+        )
+    chosen = max(images, arrays, key=len)
+    if stray := sorted(set(found) - set(chosen)):
+        names = ", ".join(path.name for path in stray[:3]) + ", ..." * (len(stray) > 3)
+        kind = "images" if chosen is images else "arrays"
+        warnings.append(f"skipped {len(stray)} file(s) in {folder} that are not {kind}: {names}")
+    return chosen
+
+
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    seen.add(os.path.realpath(folder))
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: _natural(entry.name))
+    except OSError as error:
+        raise read_error(folder, error) from None
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+            continue
+        if os.path.isdir(entry):
+            if os.path.realpath(entry) not in seen:
+                yield from _walk(Path(entry), seen)
+        elif os.path.isfile(entry) or not os.path.exists(entry):  # a broken link gets its error
+            yield Path(entry)
+
+
+def _natural(name: str) -> tuple[list[str], str]:
+    """Sorts 2.png before 10.png."""
+    parts = re.split(r"([0-9]+)", name.lower())
+    return [part.zfill(20) if index % 2 else part for index, part in enumerate(parts)], name
+
+
+def files_in_list(path: Path, text: str, limit: int | None) -> list[Path]:
+    """The files that a list names, one a line, relative to the list or else the current folder."""
+    files: list[Path] = []
+    for number, line in numbered_lines(text):
+        if len(files) == limit:
+            break
+        places = (base / name for name in _spellings(line) for base in (path.parent, Path()))
+        if found := next(filter(os.path.isfile, places), None):
+            files.append(found)
+        elif not line.lstrip().startswith("#"):
+            raise InputError(
+                f"{path}, line {number}: there is no file {line.strip()[:200]!r}. Write one path a "
+                "line, absolute or relative to the list."
+            )
+    if not files:
+        raise InputError(f"{path} lists no files. Write one image, .npy or .npz a line.")
+    return files
+
+
+def _spellings(line: str) -> Iterator[str]:
+    """A line as it is, then without quotes, a class label after it, or Windows's separators."""
+    bare = line.strip()
+    for name in (bare, re.sub(r"(?:[\s,;]+-?\d+)?[\s,;]*$", "", bare[:4096])):
+        for spelling in (name, name.strip("\"'")):
+            yield spelling
+            yield os.path.expanduser(spelling.replace("\\", "/").replace("\0", "?"))

@@ -1,0 +1,235 @@
+"""Opening any source of samples, with one pass that validates all of it before anything runs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtq.errors import InputError
+from trtq.options import DataOptions
+from trtq.progress import Progress
+from trtq.samples import listing, objects
+from trtq.samples.batching import cut_arrays
+from trtq.samples.columns import NPY_MAGIC, Piece, open_array_file
+from trtq.samples.json_feeds import read_feeds
+from trtq.samples.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
+from trtq.samples.matching import check_type, describe_inputs, is_float, is_number, match_names
+from trtq.samples.store import Samples, Store, too_many
+from trtq.samples.text import decode, read_error, read_text
+from trtq.signature import Array, Shape, TensorSpec
+
+__all__ = ["Samples", "open_samples"]
+
+log = logging.getLogger("trtq")
+
+_Items = Generator[tuple[str, Any], None, None]
+_IMAGE_OPTIONS = ("pixel_scale", "mean", "std", "bgr", "size", "resize", "pad_value")
+_MANY_FEEDS = 10_000
+
+
+def open_samples(source: Any, inputs: Sequence[TensorSpec], options: DataOptions) -> Samples:
+    """Read `source` once and return its runs. Close the result, or use it in a `with` block."""
+    if not inputs:
+        raise InputError("the model has no inputs, so samples cannot feed it. Check the export.")
+    for spec in inputs:
+        if not is_number(spec.dtype):
+            raise InputError(
+                f"input {spec.name!r} is {spec}, and TensorRT takes only real numbers. Export the "
+                "model without the steps that turn this input into numbers."
+            )
+    is_path = isinstance(source, (str, os.PathLike))
+    description = os.fspath(source) if is_path else objects.describe(source)
+    warnings: list[str] = []
+    store = Store(inputs)
+    try:
+        found = _resolve(source, description, options.samples, warnings)
+        preprocessing = None
+        if isinstance(found, list):
+            preprocessing = _add_images(found[: options.samples], store, options, warnings)
+        else:
+            with contextlib.closing(found):
+                _refuse_image_options(options, description)
+                _add_feeds(found, store, options, warnings)
+        if not store.count:
+            raise InputError(
+                f"{description} holds no samples for {describe_inputs(inputs)}. Check what made "
+                "it: a file pattern may have matched nothing, or a generator may be used up."
+            )
+        return Samples(store, description, preprocessing, dict.fromkeys(warnings))
+    except BaseException:
+        store.close()
+        raise
+
+
+def _resolve(
+    source: Any, label: str, limit: int | None, warnings: list[str]
+) -> list[Path] | _Items:
+    """The image files that `source` stands for, or else its feeds."""
+    paths = (str, os.PathLike)
+    if isinstance(source, (list, tuple)) and source and all(isinstance(x, paths) for x in source):
+        return _from_files([Path(name) for name in source], label)
+    if not isinstance(source, paths):
+        return objects.items_of(source, label)
+    path = Path(source)
+    if label and os.path.isdir(path):
+        return _from_files(listing.files_in_folder(path, warnings), label)
+    start = _first_bytes(path, label)
+    suffix = path.suffix.lower()
+    if listing.is_array_file(path) or start.startswith((NPY_MAGIC, b"PK\x03\x04")):
+        return _array_items([path])
+    if listing.is_image_file(path):
+        return [path]
+    if suffix == ".py":
+        return objects.script_items(path)
+    if suffix == ".json":
+        return objects.items_of(read_feeds(path), label)
+    if decode(start).lstrip().startswith("TRT-") and "Calibration" in decode(start):
+        raise InputError(
+            f"{path} is a TensorRT calibration cache: it holds scales, and samples are needed "
+            "here. Give arrays or images."
+        )
+    if suffix in (".txt", ".lst", ".list"):
+        return _from_files(listing.files_in_list(path, read_text(path), limit), label)
+    raise InputError(
+        f"{path} is not a kind of data that trtq reads{'' if start else ' (it is empty)'}. Give a "
+        ".npz, a .npy, a folder of those or of images, a .txt list of files, Polygraphy's inputs "
+        ".json, a .py with load_data(), or a TensorRT text cache, which starts with 'TRT-'. "
+        "Pickles are never loaded."
+    )
+
+
+def _first_bytes(path: Path, label: str) -> bytes:
+    if not os.path.isfile(path):
+        if label == "synthetic":
+            raise InputError("synthetic data is only good for timing. Give real samples here.")
+        problem = "is not a regular file" if label and os.path.exists(path) else "does not exist"
+        raise InputError(f"the data {label!r} {problem}. Give the path of a file or a folder.")
+    try:
+        with path.open("rb") as file:
+            return file.read(256)
+    except OSError as error:
+        raise read_error(path, error) from None
+
+
+def _from_files(files: list[Path], label: str) -> list[Path] | _Items:
+    arrays = list(filter(listing.is_array_file, files))
+    if arrays and len(arrays) < len(files):
+        other = next(path for path in files if not listing.is_array_file(path))
+        raise InputError(f"{label} mixes arrays ({arrays[0]}) and images ({other}). Use one kind.")
+    return _array_items(files) if arrays else files
+
+
+def _array_items(files: list[Path]) -> _Items:
+    for path in files:
+        with open_array_file(path) as arrays:
+            yield str(path), arrays
+
+
+def _refuse_image_options(options: DataOptions, label: str) -> None:
+    for name in _IMAGE_OPTIONS:
+        if getattr(options, name) != getattr(DataOptions, name):
+            raise InputError(
+                f"--{name.replace('_', '-')} applies to image files, and {label} holds arrays, "
+                "which are fed as they are. Drop the flag, and preprocess the arrays yourself."
+            )
+
+
+def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings: list[str]) -> str:
+    from trtq.samples.images import ImageReader
+
+    if len(paths) > MAX_SAMPLES:
+        raise too_many(str(paths[0].parent))
+    reader = ImageReader(store.inputs, options, paths[0])
+    store.prepare, seen = reader.normalize, _Extremes()
+    progress = Progress("Reading images", len(paths), "--samples N would shorten it.")
+    with progress, contextlib.closing(reader.decode_all(paths)) as images:
+        for path, pixels in zip(paths, images, strict=True):
+            _check_size(store.inputs[0], pixels.shape, reader.batch, 4, str(path))
+            seen.update(store.add([Piece(pixels)], reader.batch, True, str(path))[0])
+            progress.advance()
+    if max(options.mean or (0,)) > 255 * abs(reader.scale) + 1:
+        warnings.append(
+            "--mean is larger than any scaled pixel. If it is meant for pixels of 0 to 255, add "
+            "--pixel-scale 1."
+        )
+    return reader.describe(seen.lowest, seen.highest)
+
+
+def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list[str]) -> None:
+    inputs, wanted = store.inputs, options.wanted_shapes
+    pictures = {i: _Extremes() for i, spec in enumerate(inputs) if _takes_float_images(spec)}
+    unused: dict[Any, None] = {}
+    for number, (where, item) in enumerate(items, 1):
+        if number > MAX_SAMPLES:
+            raise too_many(where)
+        if number == _MANY_FEEDS and options.samples is None:
+            log.warning("%s: still reading. If the data has no end, pass --samples N.", where)
+        feed = objects.as_feed(item, inputs, where)
+        keys = match_names(feed.keys(), inputs, where)
+        unused.update((key, None) for key in feed if key not in keys)
+        columns = [objects.as_column(feed[key], key, where) for key in keys]
+        for spec, column in zip(inputs, columns, strict=True):
+            check_type(column.dtype, spec, where)
+        cut = cut_arrays(inputs, [column.shape for column in columns], wanted, where)
+        if not cut.count:
+            continue
+        limit = options.samples or MAX_SAMPLES + 1
+        limit += 0 if cut.regroup else -limit % cut.per_run  # a run that stays together
+        count = min(cut.count, limit - store.count)
+        if store.count + count > MAX_SAMPLES:
+            raise too_many(where)
+        with contextlib.ExitStack() as stack:
+            streams = []
+            for index, (column, shape) in enumerate(zip(columns, cut.shapes, strict=True)):
+                _check_size(inputs[index], shape, cut.per_run, column.dtype.itemsize, where)
+                once = index in cut.repeated
+                stream = column.pieces(shape, 1 if once else count)
+                stack.callback(stream.close)
+                streams.append(itertools.repeat(next(stream), count) if once else stream)
+            for row, pieces in enumerate(zip(*streams, strict=True)):
+                place = f"{where}, sample {row}" if cut.count > 1 else where
+                values = store.add(pieces, cut.per_run, cut.regroup, place)
+                for index, extremes in pictures.items():
+                    extremes.update(values[index])
+        if store.count >= limit:
+            break
+    if unused:
+        names = ", ".join(map(repr, list(unused)[:5]))
+        warnings.append(f"ignored data under {names}: the model has no such input")
+    for index, seen in pictures.items():
+        if seen.lowest >= 0 and 100 <= seen.highest <= 255:
+            warnings.append(
+                f"the data for input {inputs[index].name!r} runs from {seen.lowest:g} to "
+                f"{seen.highest:g}, like raw pixels of 0 to 255. If the model expects normalized "
+                "values, the scales will be wrong: preprocess as you do for inference."
+            )
+
+
+def _takes_float_images(spec: TensorSpec) -> bool:
+    shape = spec.shape or ()
+    return is_float(spec.dtype) and len(shape) >= 3 and bool({shape[-3], shape[-1]} & {1, 3, 4})
+
+
+def _check_size(spec: TensorSpec, shape: Shape, per_run: int, itemsize: int, where: str) -> None:
+    size = math.prod(shape) * per_run * max(itemsize, spec.dtype.itemsize)
+    if size > MAX_SAMPLE_BYTES or per_run > MAX_SAMPLES:
+        raise InputError(
+            f"{where}: one run of input {spec.name!r} would be {per_run:,} of {list(shape)}, over "
+            f"the limit of {MAX_SAMPLE_BYTES >> 30} GiB. Use smaller samples or a smaller batch."
+        )
+
+
+class _Extremes:
+    def __init__(self) -> None:
+        self.lowest, self.highest = math.inf, -math.inf
+
+    def update(self, values: Array) -> None:
+        if values.size:
+            self.lowest = min(self.lowest, float(values.min()))
+            self.highest = max(self.highest, float(values.max()))

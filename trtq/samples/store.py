@@ -1,0 +1,173 @@
+"""Validated samples, in an order that depends on their content alone.
+
+Memory holds a few dozen bytes for each sample: its hash, and where its arrays lie on disk.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from array import array as packed
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtq.errors import InputError
+from trtq.samples.columns import Piece
+from trtq.samples.limits import MAX_SAMPLES
+from trtq.samples.matching import cast, checked_cast
+from trtq.samples.storage import Spool, Storage, bytes_of
+from trtq.signature import Array, Feed, Shape, TensorSpec
+
+_HASH_BYTES = 16
+
+
+class _Form(NamedTuple):
+    """What samples must share to share a run."""
+
+    shapes: tuple[Shape, ...]
+    per_run: int
+    regroup: bool
+
+
+class Store:
+    """Collects samples as a source gives them. `prepare` turns what is stored into input values."""
+
+    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+        self.inputs = tuple(inputs)
+        self.prepare: Callable[[Array], Array] = lambda array: array
+        self.forms: dict[_Form, packed[int]] = {}  # the samples of each form
+        self.count = 0
+        self._spool = Spool()
+        self._hashes = bytearray()
+        self._layouts: list[tuple[Storage, np.dtype[Any], Shape]] = []
+        self._layout_numbers: dict[tuple[Storage, np.dtype[Any], Shape], int] = {}
+        self._places = packed("q")  # for each sample and input: the layout's number, the offset
+
+    def add(self, pieces: Sequence[Piece], per_run: int, regroup: bool, where: str) -> list[Array]:
+        """Validate and keep one sample. Returns its arrays as the model will get them."""
+        if self.count >= MAX_SAMPLES:
+            raise too_many(where)
+        content, values = hashlib.sha256(), []
+        for spec, (array, storage, offset) in zip(self.inputs, pieces, strict=True):
+            value = checked_cast(self.prepare(array), spec, where)
+            content.update(str(value.shape).encode())
+            content.update(bytes_of(value))
+            values.append(value)
+            if storage is None:
+                storage, offset = self._spool, self._spool.append(array)
+            layout = (storage, array.dtype, array.shape)
+            if self._layout_numbers.setdefault(layout, len(self._layouts)) == len(self._layouts):
+                self._layouts.append(layout)
+            self._places.extend((self._layout_numbers[layout], offset))
+        self._hashes += content.digest()[:_HASH_BYTES]
+        form = _Form(tuple(value.shape for value in values), per_run, regroup)
+        self.forms.setdefault(form, packed("q")).append(self.count)
+        self.count += 1
+        return values
+
+    def hashes(self) -> Array:
+        return np.frombuffer(bytes(self._hashes), f"S{_HASH_BYTES}")
+
+    def read(self, sample: int, column: int) -> Array:
+        place = 2 * (sample * len(self.inputs) + column)
+        storage, dtype, shape = self._layouts[self._places[place]]
+        array = storage.read(self._places[place + 1], dtype, shape)
+        return cast(self.prepare(array), self.inputs[column])
+
+    def close(self) -> None:
+        self._spool.close()
+
+
+def too_many(where: str) -> InputError:
+    return InputError(
+        f"{where}: there are over {MAX_SAMPLES:,} samples, which is the limit. A few hundred are "
+        "enough to calibrate: pass --samples 500."
+    )
+
+
+class Samples:
+    """A sequence of runs, each a complete feed for the model. Indexing is thread-safe.
+
+    `count` is the number of samples that the source gave, before any batch was filled, and
+    `distinct` the number that differ. `digest` identifies the content of all the runs.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        description: str,
+        preprocessing: str | None = None,
+        warnings: Iterable[str] = (),
+    ) -> None:
+        self._store = store
+        self.description = description
+        self.preprocessing = preprocessing
+        self.warnings = tuple(warnings)
+        self.count = store.count
+        self.rows_per_run = max(form.per_run for form in store.forms)
+        self.shapes: dict[str, Counter[Shape]] = {spec.name: Counter() for spec in store.inputs}
+
+        hashes, keys = store.hashes(), bytearray()
+        self.distinct = len(np.unique(hashes))
+        self._members, self._starts = packed("q"), packed("q", [0])
+        for form in sorted(store.forms):
+            members = np.array(store.forms[form])
+            if form.regroup:
+                members = members[np.argsort(hashes[members], kind="stable")]
+            for start in range(0, len(members), form.per_run):
+                # A short batch repeats its own samples, so that no sample lies in two runs.
+                run = np.resize(members[start : start + form.per_run], form.per_run)
+                content = hashes[run].tobytes()
+                keys += content[:_HASH_BYTES] + hashlib.sha256(content).digest()[:_HASH_BYTES]
+                self._members.extend(run.tolist())
+                self._starts.append(len(self._members))
+            for spec, shape in zip(store.inputs, form.shapes, strict=True):
+                fed = (shape[0] * form.per_run, *shape[1:]) if shape else ()
+                self.shapes[spec.name][fed] += -(-len(members) // form.per_run)
+        unsorted = np.frombuffer(keys, f"S{2 * _HASH_BYTES}")
+        self._order = np.argsort(unsorted, kind="stable")
+        self._keys = unsorted[self._order]
+        signature = str([(spec.name, spec.dtype.name) for spec in store.inputs]).encode()
+        self.digest = hashlib.sha256(signature + self._keys.tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> Feed:
+        run = int(self._order[index])
+        members = self._members[self._starts[run] : self._starts[run + 1]]
+        feed = {}
+        for column, spec in enumerate(self._store.inputs):
+            parts = [self._store.read(sample, column) for sample in members]
+            feed[spec.name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return feed
+
+    def first_of(self, index: int) -> int:
+        """The first run whose content equals run `index`'s."""
+        return int(np.searchsorted(self._keys, self._keys[[index]])[0])
+
+    def feeds(self, indices: Iterable[int]) -> Iterator[Feed]:
+        """The runs at `indices`, each read while the caller works on the one before."""
+        with ThreadPoolExecutor(1, "trtq-samples") as reader:
+            ahead = None
+            for index in indices:
+                current, ahead = ahead, reader.submit(self.__getitem__, index)
+                if current is not None:
+                    yield current.result()
+            if ahead is not None:
+                yield ahead.result()
+
+    def __iter__(self) -> Iterator[Feed]:
+        return self.feeds(range(len(self)))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Samples:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
