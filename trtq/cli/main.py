@@ -1,0 +1,79 @@
+"""The `trtq` command: run it, print its result, and turn every way of ending into an exit code."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from trtq.cli import console
+from trtq.cli.commands import COMMANDS
+from trtq.cli.parser import parse
+from trtq.errors import MachineError, TrtqError
+from trtq.report.files import to_json
+from trtq.version import __version__
+
+log = logging.getLogger("trtq")
+
+_EXHAUSTED = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+        "the disk is full. Free space, or set TMPDIR and the outputs to another disk",
+    ),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "too many files are open. Raise ulimit -n"),
+    errno.ENOMEM: "out of memory. Use smaller shapes or --fast, or a machine with more",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    verbose = False
+    try:
+        try:
+            invocation = parse(sys.argv[1:] if argv is None else argv)
+        except SystemExit:  # --help or --version
+            return 0
+        arguments = dict(invocation.arguments)
+        verbose, quiet, as_json = (
+            arguments.pop(key, False) for key in ("verbose", "quiet", "json")
+        )
+        level = logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
+        with console.signals_unwind(), console.messages(level), console.stdout_to_stderr():
+            for warning in invocation.warnings:
+                log.warning("%s", warning)
+            outcome = COMMANDS[invocation.command](**arguments)
+        console.write(sys.stdout, to_json(outcome.result) if as_json else outcome.text)
+        return 0 if outcome.failure is None else _fail(outcome.failure, False)
+    except console.Terminated as stop:
+        console.say("trtq: terminated")
+        return 128 + stop.number
+    except KeyboardInterrupt:
+        console.say("trtq: interrupted")
+        return 128 + signal.SIGINT
+    except Exception as error:
+        return _fail(error, verbose)
+
+
+def _fail(error: Exception, verbose: bool) -> int:
+    known = _as_known(error)
+    if verbose or known.exit_code == TrtqError.exit_code:
+        console.say("".join(traceback.format_exception(error)).rstrip())
+    console.say(f"error: {known}")
+    return known.exit_code
+
+
+def _as_known(error: Exception) -> TrtqError:
+    if isinstance(error, TrtqError):
+        return error
+    if isinstance(error, MemoryError):
+        return MachineError(f"{_EXHAUSTED[errno.ENOMEM]}.")
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return MachineError(
+            f"{error.filename}: " * bool(error.filename) + f"{_EXHAUSTED[error.errno]}."
+        )
+    return TrtqError(
+        f"this is a bug in trtq {__version__}. Please report it with the traceback above and what "
+        "trtq doctor prints."
+    )

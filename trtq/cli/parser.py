@@ -1,0 +1,194 @@
+"""From a command line to a command and the flags that were given."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from trtq.cli import flags, trtexec
+from trtq.errors import InputError
+from trtq.version import __version__
+
+_EPILOG = """\
+example:
+  trtq build unet.onnx --int8 --calib images/
+
+exit codes:
+  0 done, 1 a check or an accuracy target failed, 2 wrong input or usage,
+  3 the machine lacks something, 4 TensorRT failed, 70 a bug in trtq"""
+_NUMBER = re.compile(r"[\[(]?(-?(\d+\.?\d*|\.\d+)(e-?\d+)?,?)+[\])]?")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    command: str
+    arguments: dict[str, Any]  # only what was given
+    warnings: tuple[str, ...]
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The top parser, and each command's."""
+    top = _Parser(
+        prog="trtq",
+        description="Turn a float ONNX model into a TensorRT INT8 engine.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"trtq {__version__}")
+    chooser = top.add_subparsers(dest="command", title="commands", metavar="COMMAND", required=True)
+    commands: dict[str, argparse.ArgumentParser] = {}
+
+    def command(name: str, usage: str, text: str) -> Any:
+        commands[name] = chooser.add_parser(
+            name,
+            prog=f"trtq {name}",
+            usage=f"trtq {name} {usage}[flags]",
+            help=text,
+            description=f"{text[0].upper()}{text[1:]}.",
+        )
+        return commands[name].add_argument
+
+    model = {"metavar": "MODEL.onnx", "help": "the model; it is never modified"}
+    add = command("build", "MODEL.onnx --int8 ", "build a TensorRT engine")
+    add("model", nargs="?", default=None, **model)
+    add("--onnx", metavar="MODEL.onnx", help="the model, as trtexec names it")
+    add("-o", "--output", "--saveEngine", metavar="FILE", help="default: MODEL.int8.engine")
+    flags.add_engine(commands["build"])
+
+    add = command("quantize", "MODEL.onnx ", "write a Q/DQ model for trtexec, Triton or a Jetson")
+    add("model", **model)
+    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL.int8.onnx")
+
+    add = command("calibrate", "MODEL.onnx --calib DATA ", "fill the cache, for later builds")
+    add("model", **model)
+    add("--export-table", metavar="FILE", help="also write TensorRT's text cache")
+    add("--table-version", metavar="10.3.0", help="its TensorRT (default: the one installed)")
+
+    for name in ("build", "quantize", "calibrate"):
+        for group in (flags.add_calib, flags.add_data, flags.add_shapes, flags.add_placement):
+            group(commands[name])
+
+    add = command(
+        "qdq-to-dq", "MODEL.onnx -o OUT.onnx ", "fold weights' Q nodes into INT8 constants"
+    )
+    add("model", **model)
+    add("-o", "--output", metavar="OUT.onnx", required=True, help="the folded model")
+
+    add = command("check", "MODEL.onnx ", "find what TensorRT would mishandle in a quantized model")
+    add("model", **model)
+    add("--strict", action="store_true", help="exit 1 on warnings too")
+    flags.add_target(add)
+
+    add = command("compare", "FLOAT.onnx OTHER --data DATA ", "measure accuracy against float")
+    add("model", metavar="FLOAT.onnx", help="the float model")
+    add("other", metavar="OTHER", help="a Q/DQ model or an engine")
+    add("--data", metavar="DATA", required=True, help=flags.DATA_HELP)
+    flags.add_data(commands["compare"])
+    flags.add_shapes(commands["compare"])
+
+    add = command("bench", "ENGINE... ", "time engines side by side")
+    add("engines", nargs="*", default=[], metavar="ENGINE", help="the engines")
+    add("--loadEngine", action="append", metavar="ENGINE", help="an engine, as trtexec names it")
+    flags.add_bench_shapes(commands["bench"])
+    flags.add_runtime(commands["bench"])
+    flags.add_runtime(commands["build"])
+
+    command("doctor", "", "say what works on this machine, and how to mend what does not")
+
+    for name, parser in commands.items():
+        flags.add_printing(parser, report=name in ("build", "quantize", "calibrate", "compare"))
+    return top, commands
+
+
+def flags_of(parser: argparse.ArgumentParser) -> list[str]:
+    return [flag for action in parser._actions for flag in action.option_strings]
+
+
+def parse(argv: Sequence[str]) -> Invocation:
+    top, commands = make_parser()
+    words = _join_numbers(argv)
+    if not words or words[0] not in commands:
+        named = next((word for word in words if word in commands), None)
+        if named and set(words[: words.index(named)]) <= set(flags_of(commands["doctor"])):
+            words.insert(0, words.pop(words.index(named)))  # trtq -v build ...
+        elif any(word.startswith(("--onnx", "--loadEngine")) for word in words):
+            guess = "build" if any(word.startswith("--onnx") for word in words) else "bench"
+            top.error(f"a command comes first: trtq {guess} {shlex.join(words)}")
+        elif not words:
+            top.error(f"give a command: {', '.join(commands)}")
+    namespace, extras = top.parse_known_args(words)
+    arguments = vars(namespace)
+    name = arguments.pop("command")
+    warnings, positionals = _sort_extras(name, extras, commands)
+    if name == "bench":
+        arguments["engines"] = [
+            *arguments["engines"],
+            *positionals,
+            *arguments.pop("loadEngine", ()),
+        ]
+        if not arguments["engines"]:
+            commands[name].error("give one or more engines")
+    elif positionals:
+        commands[name].error(f"unexpected argument {positionals[0]!r}; quote paths and patterns")
+    if name == "build":
+        models = {arguments["model"], arguments.pop("onnx", None)} - {None}
+        if len(models) != 1:
+            commands[name].error("give one model, as MODEL.onnx or as --onnx=MODEL.onnx")
+        arguments["model"] = models.pop()
+    return Invocation(name, arguments, tuple(warnings))
+
+
+def _join_numbers(argv: Sequence[str]) -> list[str]:
+    """Let `--mean 0.5 0.4 0.3` and `--mean -1,-1,-1` through argparse."""
+    words: list[str] = []
+    joining = False
+    for word in argv:
+        if joining and _NUMBER.fullmatch(word):
+            words[-1] += ("," if "=" in words[-1] else "=") + word.rstrip(",")
+        else:
+            words.append(word)
+            joining = word in ("--mean", "--std")
+    return words
+
+
+def _sort_extras(
+    name: str, extras: list[str], commands: dict[str, argparse.ArgumentParser]
+) -> tuple[list[str], list[str]]:
+    """Warnings for the trtexec flags that are passed over, and the words that are no flags."""
+    parser, like_trtexec = commands[name], name in ("build", "bench")
+    harmless = trtexec.HARMLESS + trtexec.HARMLESS_IN_BENCH * (name == "bench")
+    warnings, positionals = [], []
+    for word in extras:
+        flag = word.partition("=")[0]
+        if not word.startswith("-"):
+            positionals.append(word)
+        elif word in ("--", "--sparsity=disable") or (like_trtexec and flag in harmless):
+            continue
+        elif like_trtexec and flag in trtexec.IGNORED:
+            warnings.append(f"{flag} is ignored: {trtexec.IGNORED[flag]}.")
+        elif like_trtexec and flag in trtexec.UNSUPPORTED:
+            raise InputError(
+                f"trtq {name} does not support trtexec's {flag}. The nearest equivalent: "
+                f"{trtexec.UNSUPPORTED[flag]}."
+            )
+        elif owners := [other for other in commands if flag in flags_of(commands[other])]:
+            twin = {"--calib": "--data", "--data": "--calib"}.get(flag)
+            hint = f"; here it is {twin}" if twin in flags_of(parser) else ""
+            parser.error(f"{flag} belongs to trtq {' and '.join(owners)}, not to {name}{hint}")
+        else:
+            close = difflib.get_close_matches(flag, flags_of(parser), 1)
+            parser.error(f"unknown flag {flag}" + (f"; the nearest is {close[0]}" if close else ""))
+    return warnings, positionals

@@ -1,0 +1,201 @@
+"""A report as one HTML page that loads nothing and runs no script. All text is escaped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import PurePath
+
+from trtq.options import DEFAULT_MIN_SQNR_DB
+from trtq.report import wording
+from trtq.report.charts import escape, histogram, sensitivity_chart
+from trtq.report.tables import OUTPUT_COLUMNS, output_rows
+from trtq.results import Comparison, Layer, Range, Report
+from trtq.version import __version__
+
+_WORST_SHOWN = 10
+_RANGES_SHOWN = 12
+
+
+def render_page(result: Report | Comparison) -> str:
+    title = escape(f"{PurePath(result.model).name}: trtq report")
+    style = resources.files("trtq.report").joinpath("page.css").read_text("utf-8")
+    sections = (
+        _verdict(result),
+        _facts(result),
+        _outputs(result),
+        _sensitivity(result),
+        _ranges(result.ranges if isinstance(result, Report) else ()),
+        _layers(result.layers),
+    )
+    return (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+        "style-src 'unsafe-inline'\">\n"
+        f"<title>{title}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>{title}</h1>\n"
+        + "\n".join(filter(None, sections))
+        + f"\n<footer>Written by trtq {__version__}.</footer>\n</body>\n</html>\n"
+    )
+
+
+def _judge(result: Report | Comparison) -> tuple[str, str]:
+    """The verdict's style and its sentence."""
+    accuracy = result.accuracy
+    if isinstance(result, Report) and wording.is_uncalibrated(result):
+        return "bad", "Uncalibrated: good for timing only. Do not deploy it."
+    if accuracy.sqnr_db is None:
+        if isinstance(result, Report) and result.calibration is None:
+            return "", "A float engine: nothing was quantized."
+        return "", "Accuracy was not measured."
+    figure = f"{accuracy.sqnr_db:.1f} dB SQNR against the {accuracy.reference}"
+    if accuracy.min_sqnr_db is None and accuracy.metric is not None:
+        return "good", f"Your metric is {accuracy.metric:.6g}, at {figure}."
+    floor = DEFAULT_MIN_SQNR_DB if accuracy.min_sqnr_db is None else accuracy.min_sqnr_db
+    if accuracy.sqnr_db >= floor:
+        return "good", f"{figure}: above the floor of {floor:g} dB."
+    return "bad", f"{figure}: below the floor of {floor:g} dB."
+
+
+def _verdict(result: Report | Comparison) -> str:
+    style, sentence = _judge(result)
+    details = []
+    if result.accuracy.sqnr_db is not None:
+        how = wording.how_measured(result.accuracy)
+        details.append(f"{how[0].upper()}{how[1:]}.")
+    if isinstance(result, Report) and result.calibration:
+        int8 = sum(layer.precision == "int8" for layer in result.layers)
+        details.append(f"{int8:,} of {wording.counted(len(result.layers), 'layer')} in INT8.")
+        if result.engine and result.engine.int8_mac_share is not None:
+            share = wording.percent(result.engine.int8_mac_share)
+            details.append(f"{share} of the multiply-accumulates compiled to INT8.")
+    warnings = "".join(f"<li>Warning: {escape(text)}</li>" for text in result.warnings)
+    return (
+        f'<section class="verdict {style}"><strong>{escape(sentence)}</strong>'
+        f"{escape(' '.join(details))}{f'<ul>{warnings}</ul>' if warnings else ''}</section>"
+    )
+
+
+def _facts(result: Report | Comparison) -> str:
+    rows = wording.facts(result) if isinstance(result, Report) else wording.comparison_facts(result)
+    items = (f"<dt>{label}</dt>" * bool(label) + f"<dd>{escape(text)}</dd>" for label, text in rows)
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def _section(heading: str, note: str, body: str) -> str:
+    return f'<h2>{heading}</h2>\n<p class="note">{note}</p>\n{body}'
+
+
+def _table(
+    header: Sequence[str], styles: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]
+) -> str:
+    """`styles` are the columns' classes; each row comes with its own."""
+
+    def line(tag: str, row_style: str, cells: Sequence[str]) -> str:
+        inner = "".join(
+            f"<{tag}{_class(style)}>{escape(cell)}</{tag}>"
+            for style, cell in zip(styles, cells, strict=True)
+        )
+        return f"<tr{_class(row_style)}>{inner}</tr>\n"
+
+    body = "".join(line("td", *row) for row in rows)
+    head = line("th", "", header)
+    return f'<div class="wide"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+def _class(name: str) -> str:
+    return f' class="{name}"' if name else ""
+
+
+def _outputs(result: Report | Comparison) -> str:
+    if not (rows := output_rows(result.accuracy)):
+        return ""
+    return _section(
+        "Outputs",
+        "SQNR is the signal's power over the error's: at 20 dB the error is a tenth of the signal, "
+        "at 40 dB a hundredth.",
+        _table(OUTPUT_COLUMNS, ["", *["number"] * 4], [("", row) for row in rows]),
+    )
+
+
+def _row_style(layer: Layer) -> str:
+    return "" if {layer.precision, layer.compiled or "int8"} == {"int8"} else "float"
+
+
+def _sensitivity(result: Report | Comparison) -> str:
+    layers = [x for x in result.layers if x.sqnr_db is not None and math.isfinite(x.sqnr_db)]
+    if not layers:
+        return ""
+    order = "in the model's order" if isinstance(result, Report) else "most harmful first"
+    worst = sorted(layers, key=lambda layer: layer.sqnr_db or 0.0)[:_WORST_SHOWN]
+    rows = [(_row_style(x), (x.name, x.op, x.precision.upper(), f"{x.sqnr_db:.1f}")) for x in worst]
+    return _section(
+        "Sensitivity by layer",
+        "The outputs' SQNR if that layer alone were INT8. Taller bars do more harm. Layers are "
+        '<b class="int8">in INT8</b> or <b class="float">kept in float</b>.',
+        sensitivity_chart(layers, f"{wording.counted(len(layers), 'layer')}, {order}")
+        + _table(
+            ("Most sensitive", "Operator", "Precision", "SQNR dB"),
+            ("", "short", "short", "number"),
+            rows,
+        ),
+    )
+
+
+def _ranges(ranges: Sequence[Range]) -> str:
+    if not ranges:
+        return ""
+    ordered = sorted(ranges, key=lambda entry: entry.clip / entry.largest if entry.largest else 1)
+    figures = [
+        f"<figure>{histogram(entry) if entry.counts else ''}<figcaption>{escape(entry.tensor)}"
+        f"<small>clipped at {entry.clip:.4g}; largest {entry.largest:.4g}</small></figcaption>"
+        "</figure>\n"
+        for entry in ordered
+    ]
+    body = f'<div class="ranges">{"".join(figures[:_RANGES_SHOWN])}</div>'
+    if rest := figures[_RANGES_SHOWN:]:
+        body += (
+            f"<details><summary>{wording.counted(len(rest), 'more tensor')}</summary>"
+            f'<div class="ranges">{"".join(rest)}</div></details>'
+        )
+    return _section(
+        "Activations and their clipping points",
+        "Magnitudes from 0 upwards, with counts on a log scale. Values to the right of the red "
+        "line are clipped. The tensors clipped hardest come first.",
+        body,
+    )
+
+
+def _layers(layers: Sequence[Layer]) -> str:
+    if not layers:
+        return ""
+    total = sum(layer.macs or 0 for layer in layers)
+
+    def table(chosen: Sequence[Layer]) -> str:
+        rows = [
+            (
+                _row_style(layer),
+                (
+                    layer.name,
+                    layer.op,
+                    layer.precision.upper(),
+                    (layer.compiled or "-").upper(),
+                    wording.percent(layer.macs / total) if layer.macs else "-",
+                    "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
+                    layer.reason,
+                ),
+            )
+            for layer in chosen
+        ]
+        return _table(
+            ("Layer", "Operator", "Planned", "Compiled", "Work", "SQNR dB", "Reason"),
+            ("", "short", "short", "short", "number", "number", ""),
+            rows,
+        )
+
+    note = "Work is the layer's share of the multiply-accumulates."
+    floats = list(filter(_row_style, layers))
+    few = 0 < len(floats) < len(layers) / 2 and len(layers) > 30
+    exceptions = _section("Layers not in INT8", note, table(floats)) if few else ""
+    return exceptions + _section("All layers", note, table(layers))

@@ -1,0 +1,113 @@
+"""What `bench`, `compare`, `check` and `doctor` print."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from trtq.report.terminal import format_facts
+from trtq.report.wording import comparison_facts, counted, percent, plain
+from trtq.results import Accuracy, Comparison, Finding, Timing
+from trtq.shapes import format_shapes
+
+OUTPUT_COLUMNS = ("Output", "SQNR dB", "Cosine", "Largest error", "Top-1 agreement")
+_LAYERS_SHOWN = 10
+
+
+class Diagnosis(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def ok(self) -> bool: ...
+    @property
+    def detail(self) -> str: ...
+    @property
+    def remedy(self) -> str | None: ...
+
+
+def output_rows(accuracy: Accuracy) -> list[tuple[str, ...]]:
+    return [
+        (
+            output.name,
+            f"{output.sqnr_db:.1f}",
+            f"{output.cosine:.5f}",
+            f"{output.max_error:.3g}",
+            "-" if output.top1_agreement is None else percent(output.top1_agreement),
+        )
+        for output in accuracy.outputs
+    ]
+
+
+def format_comparison(comparison: Comparison) -> str:
+    parts = [format_facts(comparison_facts(comparison))]
+    if outputs := output_rows(comparison.accuracy):
+        parts.append(_table([OUTPUT_COLUMNS, *outputs]))
+    ranked = [
+        (layer.name, layer.op, f"{layer.sqnr_db:.1f}")
+        for layer in comparison.layers
+        if layer.sqnr_db is not None
+    ]
+    if ranked:
+        header = ("Most sensitive layers", "Operator", "SQNR dB, alone in INT8")
+        more = len(ranked) - _LAYERS_SHOWN
+        rest = f"\nand {more} more; --report FILE.html or --json lists them all" * (more > 0)
+        parts.append(_table([header, *ranked[:_LAYERS_SHOWN]]) + rest)
+    return "\n\n".join(parts)
+
+
+def format_timings(timings: Sequence[Timing]) -> str:
+    header = ("Engine", "Median ms", "p90", "p95", "p99", "Runs/s")
+    rows: list[tuple[str, ...]] = [(*header, "With transfers: ms", "Runs/s", "Speed-up")]
+    notes = []
+    for timing in timings:
+        latencies = (timing.median_ms, timing.p90_ms, timing.p95_ms, timing.p99_ms)
+        rows.append(
+            (
+                timing.engine,
+                *(f"{value:.3f}" for value in latencies),
+                f"{timing.throughput_qps:,.1f}",
+                f"{timing.median_with_transfers_ms:.3f}",
+                f"{timing.throughput_with_transfers_qps:,.1f}",
+                f"{timings[0].median_ms / timing.median_ms:.2f}x" if timing.median_ms else "-",
+            )
+        )
+        graph = "a CUDA graph" if timing.cuda_graph else "no CUDA graph"
+        details = [format_shapes(timing.shapes), counted(timing.iterations, "run"), graph]
+        notes.append(f"{timing.engine}: {', '.join(filter(None, details))}")
+        if not timing.stable:
+            notes[-1] += (
+                f"; unstable (varies by {timing.variation:.1%}): lock the GPU's clocks, or raise "
+                "--duration"
+            )
+    table = _table(rows if len(timings) > 1 else [row[:-1] for row in rows])
+    return "\n".join([table, "", plain(f"On {timings[0].gpu}"), *map(plain, notes)])
+
+
+def format_findings(model: str, findings: Sequence[Finding]) -> str:
+    lines = []
+    for finding in findings:
+        place = f"{finding.node}: " if finding.node else ""
+        lines.append(f"{finding.severity}: {place}{finding.problem} [{finding.rule}]")
+        lines.append(f"    {finding.remedy}")
+    errors = sum(finding.severity == "error" for finding in findings)
+    tally = f"{counted(errors, 'error')}, {counted(len(findings) - errors, 'warning')}"
+    lines.append(f"{model}: {tally if findings else 'no problems found'}")
+    return "\n".join(map(plain, lines))
+
+
+def format_diagnoses(diagnoses: Sequence[Diagnosis]) -> str:
+    lines = []
+    for item in diagnoses:
+        lines.append(f"{'ok' if item.ok else 'no':<4}{item.name}: {item.detail}")
+        if item.remedy:
+            lines.append(f"      -> {item.remedy}")
+    return "\n".join(map(plain, lines))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )

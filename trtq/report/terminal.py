@@ -1,0 +1,37 @@
+"""The summary that `build`, `quantize` and `calibrate` print."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtq.report.wording import facts, plain
+from trtq.results import Report
+from trtq.shapes import format_shapes
+
+
+def format_facts(rows: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<12}{plain(text)}" for label, text in rows)
+
+
+def format_summary(report: Report) -> str:
+    if report.up_to_date:
+        return plain(f"{report.output} is up to date: nothing was built.")
+    return format_facts(facts(report))
+
+
+def format_next_step(report: Report, remainder: str | None = None) -> str:
+    """Which JetPacks take the quantized model, and the trtexec command that builds it."""
+    model = report.output or report.model
+    command = ["trtexec", f"--onnx={model}", f"--saveEngine={Path(model).with_suffix('.engine')}"]
+    if report.target == "trt8":
+        note = "This model is for TensorRT 8, as in JetPack 5 and 6.0. Later ones need no --target."
+        command += ["--int8"] + ["--fp16"] * (remainder != "fp32")
+    else:
+        note = "JetPack 5 and 6.0 have TensorRT 8 and need --target trt8; 6.1 and later take this."
+        command.append("--stronglyTyped")
+    for index, end in enumerate(("min", "opt", "max") if report.profile else ()):
+        shapes = {name: shapes[index] for name, shapes in report.profile.items()}
+        command.append(f"--{end}Shapes={format_shapes(shapes)}")
+    return f"{note}\nBuild it with:\n  {plain(shlex.join(command))}"

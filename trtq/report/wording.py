@@ -1,0 +1,189 @@
+"""The phrases that the terminal summary and the HTML page share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from trtq.results import Accuracy, Calibration, Comparison, EngineInfo, Report, Timing
+from trtq.shapes import format_shapes
+from trtq.signature import Profile
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NAMES_SHOWN = 8
+
+
+def plain(text: object) -> str:
+    """`text` on one line, with nothing in it that a terminal would obey."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Never rounds up to 100% or down to 0%."""
+    return f"{min(max(share, 0.001), 0.999):.1%}" if 0 < share < 1 else f"{share:.0%}"
+
+
+def file_size(size: int) -> str:
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"
+
+
+def is_uncalibrated(report: Report) -> bool:
+    return report.calibration is not None and report.calibration.source == "synthetic"
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """Labelled lines. An empty label continues the line before."""
+    rows = [("Model", report.model)]
+    if calibration := report.calibration:
+        rows.append(("Scales", _scales(calibration)))
+        if calibration.preprocessing:
+            rows.append(("Images", calibration.preprocessing))
+        if calibration.recovery:
+            rows.append(("Recovery", "; ".join(calibration.recovery)))
+    rows += _layers(report)
+    if engine := report.engine:
+        rows += [("INT8 share", _share(engine))] * (engine.precision == "int8")
+    if calibration or report.accuracy.sqnr_db is not None:
+        rows += _accuracy(report.accuracy)
+    rows += _profile(report.profile)
+    if engine:
+        rows += [("Backend", _backend(engine)), *_speed(report, engine)]
+    if calibration and calibration.cache_entry:
+        rows.append(("Cache", calibration.cache_entry))
+    if report.output and report.output != (calibration and calibration.cache_entry):
+        size = "" if report.output_bytes is None else f" ({file_size(report.output_bytes)})"
+        rows.append(("Output", report.output + size))
+    return rows
+
+
+def comparison_facts(comparison: Comparison) -> list[tuple[str, str]]:
+    rows = [("Float", comparison.model), ("Compared", comparison.other)]
+    if comparison.preprocessing:
+        rows.append(("Images", comparison.preprocessing))
+    return rows + _accuracy(comparison.accuracy)
+
+
+def _accuracy(accuracy: Accuracy) -> list[tuple[str, str]]:
+    if accuracy.sqnr_db is None:
+        rows = [("Accuracy", "not measured; that takes --calib with real samples, and no --fast")]
+    else:
+        text = f"{accuracy.sqnr_db:.1f} dB SQNR against the {accuracy.reference}"
+        if len(accuracy.outputs) > 1:
+            text += f", worst at {min(accuracy.outputs, key=lambda o: o.sqnr_db).name}"
+        if accuracy.min_sqnr_db is not None:
+            text += f" (floor {accuracy.min_sqnr_db:g} dB)"
+        rows = [("Accuracy", text), ("", how_measured(accuracy))]
+    if accuracy.metric is not None:
+        before = (
+            "" if accuracy.float_metric is None else f"; float gives {accuracy.float_metric:.6g}"
+        )
+        rows.append(("Your metric", f"{accuracy.metric:.6g}{before}"))
+    return rows
+
+
+def how_measured(accuracy: Accuracy) -> str:
+    how = {
+        "simulation": "simulated in ONNX Runtime",
+        "engine": "measured by running the engine",
+        "cache": "repeated from the cache, where it was simulated",
+    }.get(accuracy.measured_with or "", "measured")
+    if accuracy.samples is None:
+        return how
+    noun = "held-out sample" if accuracy.held_out else "sample"
+    fitted = " that the scales were fitted to" if accuracy.held_out is False else ""
+    return f"{how} on {counted(accuracy.samples, noun)}{fitted}"
+
+
+def _scales(calibration: Calibration) -> str:
+    samples = "samples" if calibration.samples is None else counted(calibration.samples, "sample")
+    data = samples + (f" from {calibration.data}" if calibration.data else "")
+    text = {
+        "model": "the Q/DQ nodes already in the model",
+        "data": data,
+        "table": f"TensorRT's text cache {calibration.data or ''}".rstrip(),
+        "cache": f"the cache, calibrated on {data}",
+        "synthetic": "synthetic data: uncalibrated, good for timing only",
+    }.get(calibration.source, calibration.source)
+    chosen = calibration.method and calibration.source in ("data", "cache")
+    return text + (f", method {calibration.method}" if chosen else "")
+
+
+def _names(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more (see --report)" * (more > 0)
+
+
+def _layers(report: Report) -> list[tuple[str, str]]:
+    if not report.layers:
+        return []
+    precisions = [layer.precision for layer in report.layers]
+    lead = "int8" if report.calibration else max(sorted(set(precisions)), key=precisions.count)
+    text = f"{precisions.count(lead)} of {len(precisions)} in {lead.upper()}"
+    for name in sorted(set(precisions) - {lead}):
+        text += f", {precisions.count(name)} in {name.upper()}"
+    rows = [("Layers", text)]
+    if spared := [layer.name for layer in report.layers if layer.spared]:
+        rows.append(("Spared", _names(spared)))
+        rows.append(("", "kept in float for accuracy; --include NAME takes a layer back"))
+    return rows
+
+
+def _share(engine: EngineInfo) -> str:
+    if engine.int8_mac_share is None:
+        return "unknown: the compiler's layer list could not be read"
+    return f"{percent(engine.int8_mac_share)} of multiply-accumulates, by the compiler's layer list"
+
+
+def _profile(profile: Profile) -> list[tuple[str, str]]:
+    if not profile:
+        return []
+    low, usual, high = (
+        format_shapes({name: shapes[end] for name, shapes in profile.items()}) for end in range(3)
+    )
+    lines = [f"{usual} only"] if low == high else [f"min {low}", f"opt {usual}", f"max {high}"]
+    lines.append("widen with --min-shapes, --opt-shapes and --max-shapes")
+    return [("" if index else "Shapes", line) for index, line in enumerate(lines)]
+
+
+def _backend(engine: EngineInfo) -> str:
+    rtx = engine.backend == "rtx"
+    text = f"{'TensorRT-RTX' if rtx else 'TensorRT'} {engine.version}"
+    text += f" on {engine.gpu}" if engine.gpu else ""
+    return text + "; mainline TensorRT cannot load its engines" * rtx
+
+
+def _latency(timing: Timing) -> str:
+    text = (
+        f"{timing.median_ms:.3f} ms median, {timing.p99_ms:.3f} ms p99, "
+        f"{timing.throughput_qps:,.0f} runs/s, without transfers"
+    )
+    return text + f"; unstable (varies by {timing.variation:.1%})" * (not timing.stable)
+
+
+def _speed(report: Report, engine: EngineInfo) -> list[tuple[str, str]]:
+    if report.timing is None:
+        ran = report.accuracy.measured_with == "engine"
+        text = "the engine was not timed" if ran else "the engine was not run or timed"
+        return [("Speed", text + ": no GPU" * (engine.gpu is None))]
+    rows = [("Speed", _latency(report.timing))]
+    if report.baseline is None or not report.timing.median_ms:
+        return rows
+    gain = round(report.baseline.median_ms / report.timing.median_ms, 2)
+    against = f"FP16 takes {report.baseline.median_ms:.3f} ms"
+    against += ", unstable" * (not report.baseline.stable)
+    if gain > 1:
+        return [*rows, ("Baseline", f"INT8 is {gain:.2f}x as fast: {against}")]
+    rows.append(("Baseline", f"INT8 is not faster ({gain:.2f}x): {against}"))
+    costly = sorted(report.layers, key=lambda layer: -(layer.macs or 0))
+    if floats := [layer.name for layer in costly if (layer.compiled or layer.precision) != "int8"]:
+        rows.append(("", f"stayed float: {_names(floats)}"))
+    if engine.reformatted:
+        rows.append(("", f"reformatted: {_names(engine.reformatted)}"))
+    if not floats and not engine.reformatted:
+        rows.append(("", "no layer stayed float or was reformatted; try a larger batch"))
+    return rows
