@@ -62,19 +62,29 @@ def staged(path: Path) -> Iterator[Path]:
     if _is_device(path):  # such as /dev/null, which a rename would destroy
         yield path
         return
-    target = _resolved(path)
-    _remove_abandoned(target)
-    partial = _sibling(target)
+    with scratch_beside(path) as partial:
+        yield partial
+        publish(partial, path)
+
+
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`. It is deleted afterwards unless it was published."""
+    _remove_abandoned(_resolved(path))
+    partial = _sibling(_resolved(path))
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
     except OSError as error:
         raise write_error(path, error) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def publish(partial: Path, path: Path) -> None:
+    with partial.open("rb+") as file:
+        os.fsync(file.fileno())
+    partial.replace(_resolved(path))
 
 
 def write_whole(path: Path, content: bytes | str) -> None:

@@ -1,0 +1,124 @@
+"""The geometry of Conv, ConvTranspose, Gemm and MatMul: which axis of what holds which channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.graph.constants import along, derive, is_constant
+from trtq.graph.ir import Graph, given, op_of
+from trtq.signature import Array, Shape
+
+LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def weight_axis(node: gs.Node, slot: int, rank: int) -> int | None:
+    """The axis of operand `slot` that lists output channels: the one TensorRT can scale along."""
+    if node.op in ("Conv", "ConvTranspose"):
+        return None if slot != 1 else int(node.op == "ConvTranspose")
+    if node.op == "Gemm":
+        return slot ^ bool(node.attrs.get("transB" if slot else "transA"))
+    return None if rank < 2 else rank - 2 + slot
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """A layer with one constant FP32 operand, at `slot`."""
+
+    node: gs.Node
+    slot: int
+
+    @property
+    def weight(self) -> gs.Constant:
+        return self.node.inputs[self.slot]
+
+    @property
+    def data(self) -> gs.Variable:
+        return self.node.inputs[1 - self.slot]
+
+    @property
+    def axis(self) -> int | None:
+        return weight_axis(self.node, self.slot, len(self.weight.shape))
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.node.op in ("Conv", "ConvTranspose")
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.attrs.get("group", 1))
+
+    @property
+    def output_channels(self) -> int:
+        count = 1 if self.axis is None else int(self.weight.shape[self.axis])
+        return count * self.groups if self.node.op == "ConvTranspose" else count
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each input channel meets each output channel in one kernel of the weight."""
+        if self.is_convolution:
+            return True
+        return self.slot == 1 and len(self.weight.shape) == 2 and not self.node.attrs.get("transA")
+
+    @property
+    def channel_axis(self) -> int:
+        """Where a plain layer's input and output have their channels."""
+        return 1 if self.is_convolution else -1
+
+    def kernels(self, values: Array) -> Array:
+        """A plain layer's weight as [group, output in group, input in group, tap]."""
+        if not self.is_convolution:
+            return (values.T if self.axis else values)[None, :, :, None]
+        grouped = values.reshape(self.groups, len(values) // self.groups, values.shape[1], -1)
+        return grouped.swapaxes(1, 2) if self.axis else grouped
+
+    def factor(self, vector: Array, *, of_outputs: bool) -> Array:
+        """One value per input or output channel of a plain layer, shaped to multiply the weight."""
+        shape, leading = self.weight.shape, of_outputs == (self.axis == 0)
+        if leading:
+            return along(vector, 0, len(shape))
+        rows = np.repeat(vector.reshape(self.groups, -1), shape[0] // self.groups, axis=0)
+        rows = rows if self.groups > 1 else vector[None]
+        return rows.reshape(*rows.shape, *[1] * (len(shape) - 2))
+
+
+def weighted(node: gs.Node) -> Weighted | None:
+    if op_of(node) not in LAYER_OPS or len(node.inputs) < 2:
+        return None
+    slots = [slot for slot in (0, 1) if is_constant(node.inputs[slot])]
+    if len(slots) != 1 or (slots == [0] and node.op.startswith("Conv")):
+        return None
+    weight = node.inputs[slots[0]]
+    return Weighted(node, slots[0]) if weight.dtype == np.float32 and all(weight.shape) else None
+
+
+def multiply(graph: Graph, node: gs.Node, slot: int, factor: Array) -> None:
+    """Give `node` its own copy of a constant input, times `factor`."""
+    old, factor = node.inputs[slot], factor.astype(np.float32)
+    shape = np.broadcast_shapes(tuple(old.shape), factor.shape)
+    node.inputs[slot] = derive(graph.fresh(old.name), old, lambda w: w * factor, shape=shape)
+
+
+def scale_outputs(graph: Graph, layer: Weighted, vector: Array) -> None:
+    """Multiply a plain layer's output channels by `vector`. A bias must be constant."""
+    multiply(graph, layer.node, layer.slot, layer.factor(vector, of_outputs=True))
+    if given(layer.node, 2) is not None:
+        multiply(graph, layer.node, 2, vector)
+
+
+def count_macs(node: gs.Node, shapes: Mapping[str, Shape]) -> int | None:
+    """Multiply-accumulates of one run, if `shapes` has what it takes to count them."""
+
+    def shape_of(tensor: gs.Tensor) -> Shape | None:
+        return tuple(tensor.shape) if is_constant(tensor) else shapes.get(tensor.name)
+
+    left, right, result = map(shape_of, (node.inputs[0], node.inputs[1], node.outputs[0]))
+    if left is None or right is None or result is None:
+        return None
+    if node.op.startswith("Conv"):
+        return math.prod(result if node.op == "Conv" else left) * math.prod(right[1:])
+    return math.prod(result) * left[0 if node.attrs.get("transA") else -1]

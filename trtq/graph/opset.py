@@ -1,0 +1,212 @@
+"""Moving a graph between opsets: up by ONNX's converter, and down to what TensorRT 8 parses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnx.version_converter
+from onnx import defs, helper, numpy_helper
+
+from trtq.errors import InputError
+from trtq.graph import protos
+from trtq.graph.convert import declare_as_inputs, from_proto, to_proto
+from trtq.graph.ir import Graph
+
+WORKING_OPSET = 19  # the first whose Q/DQ take FP16 scales
+_SHELTER = "trtq.sheltered"
+_RENAMED_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # GridSample, from opset 20
+
+
+def raise_opset(graph: Graph, opset: int = WORKING_OPSET) -> Graph:
+    """`graph` at `opset` or later. The result may share tensors with it."""
+    if graph.opset >= opset:
+        return graph
+    model, weights = to_proto(graph)
+    declare_as_inputs(model, weights)
+    with _unknown_operators_sheltered(model, graph.opset) as converted:
+        try:
+            converted.CopyFrom(onnx.version_converter.convert_version(model, opset))
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.shape_inference.InferenceError,
+        ) as error:
+            raise InputError(
+                f"the model cannot be brought from opset {graph.opset} to {opset}: "
+                f"{str(error).strip()}. Export it at opset {opset} or later."
+            ) from None
+    _mend_conversion(converted, model, graph.opset)
+    result = from_proto(converted, weights)
+    result.header = graph.header
+    _copy_interface(graph, result)
+    return result
+
+
+@contextlib.contextmanager
+def _unknown_operators_sheltered(model: onnx.ModelProto, opset: int) -> Iterator[onnx.ModelProto]:
+    """Plugins and ONNX Runtime put operators of their own in the default domain."""
+    for node in protos.all_nodes(model.graph):
+        if node.domain == "ai.onnx":
+            node.domain = ""
+        if not node.domain and not defs.has(node.op_type, opset):
+            node.domain = _SHELTER
+    model.opset_import.append(helper.make_opsetid(_SHELTER, 1))
+    converted = onnx.ModelProto()
+    yield converted
+    for node in protos.all_nodes(converted.graph):
+        if node.domain == _SHELTER:
+            node.domain = ""
+
+
+def _mend_conversion(converted: onnx.ModelProto, original: onnx.ModelProto, old: int) -> None:
+    """Restore what the converter loses: node names, and meanings that defaults used to carry."""
+    before = {node.output[0]: node for node in protos.all_nodes(original.graph) if node.output}
+    for node in protos.all_nodes(converted.graph):
+        if node.domain:
+            continue
+        if (earlier := before.get(node.output[0])) and node.op_type != "Reshape":
+            node.name = node.name or earlier.name
+            node.metadata_props.extend([] if node.metadata_props else earlier.metadata_props)
+        if node.op_type == "Resize" and old < 11:
+            _set(node, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        if node.op_type == "Split" and not any(node.input[1:]):
+            _set(node, num_outputs=len(node.output))
+
+
+def _set(node: onnx.NodeProto, **values: object) -> None:
+    """Set attributes; None removes one."""
+    kept = [attribute for attribute in node.attribute if attribute.name not in values]
+    kept += [helper.make_attribute(k, v) for k, v in values.items() if v is not None]
+    del node.attribute[:]
+    node.attribute.extend(kept)
+
+
+def _copy_interface(source: Graph, target: Graph) -> None:
+    for old, new in zip(
+        (*source.inputs, *source.outputs), (*target.inputs, *target.outputs), strict=True
+    ):
+        if hasattr(new, "type"):  # a variable
+            new.dtype, new.shape = old.dtype, old.shape
+
+
+def lower_opset(graph: Graph, opset: int) -> Graph:
+    """`graph`, whose types are inferred, at `opset` 17. Newer operators become their definitions."""
+    if graph.opset <= opset:
+        return graph
+    model, weights = to_proto(graph)
+    declare_as_inputs(model, weights)
+    while _expand_newer(model, graph, opset):
+        pass
+    constants = {}
+    for each in protos.all_graphs(model.graph):
+        constants |= {tensor.name: tensor for tensor in each.initializer}
+        for node in each.node:
+            if node.op_type == "Constant":
+                value = helper.get_attribute_value(node.attribute[0])
+                is_tensor = isinstance(value, onnx.TensorProto)
+                constants[node.output[0]] = (
+                    value if is_tensor else numpy_helper.from_array(np.asarray(value))
+                )
+    for node in protos.all_nodes(model.graph):
+        if not node.domain and defs.has(node.op_type, opset):
+            _restate(node, constants, graph.opset, opset)
+    result = from_proto(model, weights)
+    result.opset, result.header = opset, graph.header
+    _copy_interface(graph, result)
+    return result
+
+
+def _expand_newer(model: onnx.ModelProto, graph: Graph, opset: int) -> bool:
+    def is_newer(node: onnx.NodeProto) -> bool:
+        return not node.domain and defs.has(node.op_type) and not defs.has(node.op_type, opset)
+
+    if not any(map(is_newer, protos.all_nodes(model.graph))):
+        return False
+    types = {}
+    for each in protos.all_graphs(onnx.shape_inference.infer_shapes(model).graph):
+        types |= {v.name: v.type for v in (*each.input, *each.value_info, *each.output)}
+        types |= {
+            t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in each.initializer
+        }
+    for each in reversed(list(protos.all_graphs(model.graph))):
+        nodes = []
+        for node in each.node:
+            nodes += _definition(node, types, graph, opset) if is_newer(node) else [node]
+        copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        del each.node[:]
+        each.node.extend(copies)
+    return True
+
+
+def _definition(
+    node: onnx.NodeProto, types: dict[str, onnx.TypeProto], graph: Graph, opset: int
+) -> list[onnx.NodeProto]:
+    schema = defs.get_schema(node.op_type, graph.opset)
+    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        typed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
+        body = schema.get_context_dependent_function(node.SerializeToString(), typed)  # type: ignore[attr-defined]
+        function = onnx.FunctionProto.FromString(body)
+    elif schema.has_function:  # type: ignore[attr-defined]
+        function = schema.function_body  # type: ignore[attr-defined]
+    else:
+        function = onnx.FunctionProto()
+    if not function.node:
+        raise _too_new(node, "the operator", opset)
+    names = dict.fromkeys(["", *function.input], "")
+    names |= dict(zip(function.input, node.input, strict=False))
+    names |= {a: b for a, b in zip(function.output, node.output, strict=False) if b}
+    values = {name: a.default_value for name, a in schema.attributes.items()}
+    values |= {attribute.name: attribute for attribute in node.attribute}
+    for step in function.node:
+        for name in step.output:
+            if name not in names:
+                names[name] = graph.fresh(f"{node.name}/{name}")
+        step.name = graph.fresh(f"{node.name}/{step.op_type}")
+        step.input[:] = [names[name] for name in step.input]
+        step.output[:] = [names[name] for name in step.output]
+        for attribute in step.attribute:
+            if attribute.ref_attr_name:
+                name = attribute.name
+                attribute.CopyFrom(values[attribute.ref_attr_name])
+                attribute.name = name
+    return list(function.node)
+
+
+def _restate(
+    node: onnx.NodeProto, constants: dict[str, onnx.TensorProto], newer: int, opset: int
+) -> None:
+    """Say the same with the older operator's inputs and attributes."""
+    old, new = (defs.get_schema(node.op_type, version) for version in (opset, newer))
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    if "axes" in old.attributes and any(node.input[1:]) and old.max_input == 1:
+        if node.input[1] not in constants:
+            raise _too_new(node, "a computed list of axes", opset)
+        _set(node, axes=numpy_helper.to_array(constants[node.input[1]]).ravel().tolist() or None)
+        del node.input[1:]
+        _set(node, noop_with_empty_axes=None)
+        values.pop("noop_with_empty_axes", None)
+    if node.op_type == "GridSample":
+        mode = values.get("mode", b"linear").decode()
+        _set(node, mode=_RENAMED_MODES.get(mode, mode))
+    for name, value in values.items():
+        if name not in old.attributes and name in new.attributes:
+            default = new.attributes[name].default_value
+            harmless = name in ("num_outputs", "output_dtype") or (
+                name == "dilations" and set(value) == {1}
+            )
+            if not harmless and (not default.type or value != helper.get_attribute_value(default)):
+                raise _too_new(node, f"attribute {name}", opset)
+            _set(node, **{name: None})
+    if any(node.input[old.max_input :]):
+        raise _too_new(node, f"input {old.max_input}", opset)
+    del node.input[old.max_input :]
+
+
+def _too_new(node: onnx.NodeProto, what: str, opset: int) -> InputError:
+    return InputError(
+        f"node {node.name!r} ({node.op_type}): {what} does not exist in opset {opset}, the last "
+        f"that TensorRT 8 reads. Export the model at opset {opset}, or use --target trt10."
+    )

@@ -1,0 +1,267 @@
+"""Opening a user's model: validated, identified by its content, with external weights unread."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
+
+from trtq.errors import InputError
+from trtq.graph import protos
+from trtq.graph.constants import LazyConstant
+from trtq.graph.convert import LARGE_ELEMENTS
+from trtq.signature import Array, TensorSpec
+
+MAX_NESTING = 24
+MAX_ELEMENTS = 1 << 34
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """`skeleton` is the model without `weights`. `files` are the model and its external data."""
+
+    path: Path
+    files: tuple[Path, ...]
+    digest: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    skeleton: onnx.ModelProto
+    weights: dict[str, gs.Constant]
+
+
+def open_model(path: Path) -> ModelSource:
+    path = Path(path)
+    model, digest = _parse(path)
+    try:
+        _check_nesting(model.graph, 0)
+        _hoist_constants(model.graph)
+        files: dict[Path, None] = {}
+        weights = _take_weights(model, path.parent, files)
+        constants = set(weights) | {tensor.name for tensor in model.graph.initializer}
+        inputs = tuple(_input_spec(v) for v in model.graph.input if v.name not in constants)
+        for file in files:
+            with file.open("rb") as stream:
+                while block := stream.read(1 << 22):
+                    digest.update(block)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+    outputs = tuple(filter(None, map(protos.spec_of, model.graph.output)))
+    skeleton = onnx.ModelProto.FromString(model.SerializeToString())  # frees the parsed weights
+    return ModelSource(path, (path, *files), digest.hexdigest(), inputs, outputs, skeleton, weights)
+
+
+def _parse(path: Path) -> tuple[onnx.ModelProto, hashlib._Hash]:
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the .onnx file in it.")
+        if not path.is_file():
+            raise InputError(f"there is no model file {path}. Check the path.")
+        if path.stat().st_size >= 1 << 31:
+            raise InputError(
+                f"{path} is not an ONNX model: those end at 2 GB. If it holds a model's external "
+                "data, give the .onnx file beside it."
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except (DecodeError, UnicodeDecodeError):
+        model = onnx.ModelProto()
+    if not model.graph.output or not (model.ir_version and model.opset_import):
+        raise InputError(f"{path} is not a whole ONNX model: {_diagnose(content)}")
+    return model, hashlib.sha256(content)
+
+
+def _diagnose(content: bytes) -> str:
+    if not content:
+        return "the file is empty. Export or download it again."
+    if content.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer. Run `git lfs pull`."
+    if content.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
+        return "it looks like a PyTorch checkpoint or an archive. Export it with torch.onnx.export."
+    if content.startswith((b"ftrt", b"ptrt")):
+        return "it is a TensorRT engine. Give the ONNX file that it was built from."
+    if content.startswith(b"\x08"):
+        return (
+            f"it is truncated or damaged, or nests graphs deeper than {MAX_NESTING}. "
+            "Export or download it again."
+        )
+    return "it is in some other format. Export the model to ONNX."
+
+
+def _check_nesting(graph: onnx.GraphProto, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise InputError(f"its subgraphs nest deeper than the limit of {MAX_NESTING}.")
+    for node in graph.node:
+        for inner in protos.subgraphs(node.attribute):
+            _check_nesting(inner, depth + 1)
+
+
+def _input_spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    if (spec := protos.spec_of(value)) is None:
+        raise InputError(f"input {value.name!r} is not a tensor, and TensorRT takes only tensors.")
+    _element_count(value.name, [size for size in spec.shape or () if isinstance(size, int)])
+    return spec
+
+
+def _element_count(name: str, dims: list[int]) -> int:
+    if any(size < 0 for size in dims) or math.prod(dims) > MAX_ELEMENTS:
+        raise InputError(
+            f"tensor {name!r} is declared as {dims}, outside the limit of {MAX_ELEMENTS:,} "
+            "elements. Export the model again."
+        )
+    return math.prod(dims)
+
+
+def _hoist_constants(graph: onnx.GraphProto) -> None:
+    """Turn the main graph's Constant nodes and sparse initializers into initializers."""
+    kinds = {"float": np.float32, "int": np.int64}
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type != "Constant" or node.domain not in ("", "ai.onnx") or not node.attribute:
+            continue
+        attribute = node.attribute[0]
+        kind = kinds.get(attribute.name.removeprefix("value_").rstrip("s"))
+        if attribute.name == "value":
+            tensor = attribute.t
+        elif attribute.name == "sparse_value":
+            tensor = _dense(attribute.sparse_tensor)
+        elif kind:
+            value = onnx.helper.get_attribute_value(attribute)
+            tensor = numpy_helper.from_array(np.array(value, kind))
+        else:
+            continue
+        tensor.name = node.output[0]
+        graph.initializer.append(tensor)
+        del graph.node[index]
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> TensorProto:
+    name = sparse.values.name
+    _element_count(name, list(sparse.dims))
+    values, indices = _inline_values(sparse.values), _inline_values(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.flat[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return numpy_helper.from_array(dense, name)
+
+
+def _take_weights(
+    model: onnx.ModelProto, folder: Path, files: dict[Path, None]
+) -> dict[str, gs.Constant]:
+    """Move the main graph's large initializers out of `model`; inline all other external data."""
+    weights, initializers = {}, model.graph.initializer
+    for index in reversed(range(len(initializers))):
+        tensor = initializers[index]
+        count = _element_count(tensor.name, list(tensor.dims))
+        if count < LARGE_ELEMENTS or _dtype(tensor).kind not in "fiub":
+            continue
+        if tensor.data_location == TensorProto.EXTERNAL:
+            weights[tensor.name] = _external_constant(tensor, folder, files)
+        else:
+            weights[tensor.name] = gs.Constant(tensor.name, _inline_values(tensor))
+        del initializers[index]
+    for tensor in _remaining_tensors(model):
+        _element_count(tensor.name, list(tensor.dims))
+        if tensor.data_location == TensorProto.EXTERNAL:
+            file, offset, length = _locate(tensor, folder, files)
+            tensor.raw_data = np.fromfile(file, np.uint8, length, offset=offset).tobytes()
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+        _inline_values(tensor)
+    return weights
+
+
+def _remaining_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    function_nodes = [node for function in model.functions for node in function.node]
+    roots = [model.graph, *(g for n in function_nodes for g in protos.subgraphs(n.attribute))]
+    graphs = [graph for root in roots for graph in protos.all_graphs(root)]
+    for graph in graphs:
+        yield from graph.initializer
+    for node in function_nodes + [node for graph in graphs for node in graph.node]:
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _dtype(tensor: TensorProto) -> np.dtype[np.generic]:
+    try:
+        return protos.numpy_type(tensor.data_type)
+    except KeyError:
+        raise InputError(
+            f"tensor {tensor.name!r} has unknown type {tensor.data_type}. Upgrade onnx."
+        ) from None
+
+
+def _inline_values(tensor: TensorProto) -> Array:
+    _dtype(tensor)
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"tensor {tensor.name!r} is declared as {list(tensor.dims)}, but its data has another "
+            "size. Export the model again."
+        ) from None
+
+
+def _external_constant(tensor: TensorProto, folder: Path, files: dict[Path, None]) -> gs.Constant:
+    file, offset, length = _locate(tensor, folder, files)
+    dtype, shape = _dtype(tensor), tuple(tensor.dims)
+    count = math.prod(shape)
+    if length != count * dtype.itemsize:
+        raise InputError(
+            f"tensor {tensor.name!r} is declared as {list(shape)}, but {file} holds {length:,} "
+            "bytes for it. Export the model again."
+        )
+    file = file.absolute()
+    return LazyConstant(
+        tensor.name,
+        shape,
+        dtype,
+        lambda: np.fromfile(file, dtype, count, offset=offset).reshape(shape),
+    )
+
+
+def _locate(tensor: TensorProto, folder: Path, files: dict[Path, None]) -> tuple[Path, int, int]:
+    """The file, offset and length of external data. The path is judged as written, so that a
+    symlinked file works but no name can leave the model's folder."""
+    where = {entry.key: entry.value for entry in tensor.external_data}
+    location = where.get("location", "")
+    relative = os.path.normpath(location.replace("\\", "/"))
+    if PureWindowsPath(location).anchor or relative.split(os.sep)[0] == ".." or "\0" in location:
+        raise InputError(
+            f"the external data of {tensor.name!r} is at {location!r}, outside the model's folder. "
+            "Save the model again with its data beside it."
+        )
+    file = folder / relative
+    if not os.path.isfile(file):
+        raise InputError(f"its external data file {file} is missing. Copy it beside the model.")
+    size = file.stat().st_size
+    try:
+        offset = int(where.get("offset") or 0)
+        whole = min(size - offset, math.prod(tensor.dims) * _dtype(tensor).itemsize)
+        length = int(where.get("length") or whole)
+    except ValueError:
+        offset = length = -1
+    if min(offset, length) < 0 or offset + length > size:
+        raise InputError(
+            f"its external data file {file} is truncated: {tensor.name!r} does not fit in its "
+            f"{size:,} bytes. Copy or download it again."
+        )
+    files[file] = None
+    return file, offset, length

@@ -1,0 +1,64 @@
+"""Element types and static shapes, from ONNX's inference and never from stale annotations."""
+
+from __future__ import annotations
+
+import contextlib
+
+import onnx
+from onnx import helper
+
+from trtq.graph import protos
+from trtq.graph.constants import is_constant
+from trtq.graph.convert import declare_as_inputs, to_proto
+from trtq.graph.ir import Graph, op_of
+from trtq.graph.layers import LAYER_OPS
+from trtq.signature import TensorSpec
+
+
+def infer_types(graph: Graph) -> None:
+    """Set `dtype` and `shape` on every variable, to None where they cannot be known.
+
+    An output keeps its declared shape unless the graph contradicts it.
+    """
+    model, weights = to_proto(graph)
+    declare_as_inputs(model, weights)
+    for value in model.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    specs = _inferred(model)
+    hints = {  # past a custom operator, only a layer's weight tells the type
+        tensor.name: node.inputs[1].dtype
+        for node in graph.nodes
+        if op_of(node) in LAYER_OPS and len(node.inputs) > 1 and is_constant(node.inputs[1])
+        for tensor in (node.inputs[0], node.outputs[0])
+        if tensor.inputs and specs.get(tensor.name) is None
+    }
+    if hints:
+        model.graph.value_info.extend(
+            helper.make_tensor_value_info(name, protos.onnx_type(dtype), None)
+            for name, dtype in hints.items()
+        )
+        specs = _inferred(model)
+    for node in graph.nodes:
+        for tensor in node.outputs:
+            spec = specs.get(tensor.name)
+            if spec is not None:
+                tensor.dtype = spec.dtype
+            inferred = spec and spec.shape
+            if not (graph.is_output(tensor) and _agrees(tensor.shape, inferred)):
+                tensor.shape = inferred
+
+
+def _inferred(model: onnx.ModelProto) -> dict[str, TensorSpec | None]:
+    with contextlib.suppress(onnx.shape_inference.InferenceError):
+        model = onnx.shape_inference.infer_shapes(model)
+    return {v.name: protos.spec_of(v) for v in (*model.graph.value_info, *model.graph.output)}
+
+
+def _agrees(declared: tuple[int | str, ...] | None, inferred: tuple[int | str, ...] | None) -> bool:
+    if declared is None or inferred is None:
+        return inferred is None
+    return len(declared) == len(inferred) and all(
+        a == b or isinstance(a, str) or isinstance(b, str)
+        for a, b in zip(declared, inferred, strict=True)
+    )
