@@ -187,6 +187,7 @@ class _Events:
     def __init__(self) -> None:
         self.seen: dict[str, Any] = {}
         self._bars = contextlib.ExitStack()
+        self._done = 0
         self._show(BUILDING, 100)
 
     def __call__(self, kind: str, value: Any) -> None:

@@ -190,7 +190,7 @@ class _Build:
         if context is not None:
             for name in self.job.profile.keys() & self._ranges.keys():
                 context.set_input_shape(name, self.job.profile[name].opt)
-            if context.all_binding_shapes_specified and not self.job.shape_values:
+            if not context.infer_shapes():
                 inspector.execution_context = context
         text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
         del inspector, context, engine  # each must go before what made it
