@@ -10,7 +10,7 @@ from trtq.shapes import format_shapes
 from trtq.signature import Profile
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NAMES_SHOWN = 8
+_NAMES_SHOWN = 30
 
 
 def plain(text: object) -> str:
