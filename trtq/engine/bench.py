@@ -63,11 +63,6 @@ def time_engines(paths: Sequence[Path], options: BenchOptions) -> list[Timing]:
         raise InputError("there is nothing to time. Give at least one engine file.")
     plans = [open_plan(path) for path in paths]
     gpu = Gpu("timing an engine")
-    if len({plan.backend_name(options.backend) for plan in plans}) > 1:
-        raise InputError(
-            "these engines come from both TensorRT and TensorRT-RTX, which cannot share a "
-            "process. Time each backend's engines in a command of their own."
-        )
     with gpu.current(), contextlib.ExitStack() as stack:
         executions = []
         for plan in plans:

@@ -217,7 +217,7 @@ def _crash_message(backend: Backend, death: ChildDied) -> str:
             f"the {backend} builder {death.how}, which usually means that memory ran out. "
             "Free memory, or lower --workspace or --max-shapes."
         )
-    last = "".join(f"\n  {line}" for line in death.output.splitlines()[-3:] if "[W]" not in line)
+    last = "".join(f"\n  {line}" for line in death.output.splitlines()[-3:])
     return (
         f"{backend} crashed while building: its process {death.how}.{last}\n"
         "`trtq check` finds the Q/DQ patterns known to crash it; -v shows how far it got. "

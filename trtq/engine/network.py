@@ -14,6 +14,8 @@ from trtq.runtime.engine_log import Messages
 from trtq.signature import ShapeRange
 
 _NOT_PINNED = ("CONSTANT", "QUANTIZE", "DEQUANTIZE", "SHAPE")
+_COUNTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
+_UNCOUNTED = ("EINSUM", "ATTENTION_INPUT")
 
 
 def parse(
@@ -29,10 +31,10 @@ def parse(
         compat.parser_complaint(backend, parser.get_error(i))[:800]
         for i in range(parser.num_errors)
     ]
-    logged = messages.take_errors()
-    # An "Invalid Node" only points to the error that the network logged before it.
-    if not found or re.search(r"Invalid Node|Assertion failed", found[0]):
-        found = [*found[:1], *logged.split("\n")[:1]]
+    # Where the network itself refused a layer, the reason is only in the log.
+    cause = messages.take_errors().split("\n")[0]
+    if not found or (cause not in found[0] and "While parsing node" not in cause):
+        found = [*found[:1], cause]
     return parser, "\n".join(filter(None, found[:3])) or "the parser gave no reason"
 
 
@@ -90,11 +92,11 @@ def count_macs(
             tensor.shape = ranges[tensor.name].opt
     macs: dict[str, int | None] = {}
     for layer in _layers_of(network):
-        if layer.type.name in ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY"):
+        if layer.type.name in _COUNTED:
             node, count = _node_of(backend, layer), _macs(trt, layer)
             before = macs.get(node, 0)
             macs[node] = None if count is None or before is None else before + count
-        elif layer.type.name in ("EINSUM", "ATTENTION_INPUT"):
+        elif layer.type.name in _UNCOUNTED:
             macs[_node_of(backend, layer)] = None
     return macs
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ def run_build(fields: Mapping[str, Any], send: Send) -> None:
     if build.complaint is not None:
         raise BuildError(
             f"{build.job.backend} cannot read the model: {build.complaint}\n"
-            "Export the model without that construct, or load a plugin for it with --staticPlugins."
+            "If the model is valid, export it without that construct, load a plugin for it with "
+            "--staticPlugins, or try another TensorRT: mainline reads more than TensorRT-RTX."
         )
     build.inspect(build.compile())
 
@@ -79,7 +80,8 @@ class _Build:
     def compile(self) -> Any:
         job, messages = self.job, self._messages
         self._ranges = input_ranges(self._network, job.profile, job.shape_values)
-        config = self._configure()
+        with self._polygraphy():
+            config = self._configure()
         monitor = make_monitor(self._trt, self._send) if job.backend.has_progress_monitor else None
         if monitor is not None:
             config.progress_monitor = monitor
@@ -117,6 +119,22 @@ class _Build:
             self._send("layers", [precisions, kernels.reformatted_nodes(listed, macs)])
         except Exception as error:  # the engine is good whatever became of its description
             self._send("unreadable", str(error))
+
+    @contextlib.contextmanager
+    def _polygraphy(self) -> Iterator[None]:
+        """Silence Polygraphy, and explain a configuration that TensorRT refuses."""
+        from polygraphy.exception import PolygraphyException
+        from polygraphy.logger import G_LOGGER
+
+        G_LOGGER.module_severity = G_LOGGER.CRITICAL
+        try:
+            yield
+        except (PolygraphyException, RuntimeError, ValueError) as error:
+            reason = self._messages.take_errors() or str(error).split("\n")[0]
+            raise BuildError(
+                f"{self.job.backend} refuses the build's settings: {reason}\n"
+                "Check that the shapes fit the inputs, with min <= opt <= max in each dimension."
+            ) from None
 
     def _configure(self) -> Any:
         from polygraphy.backend.trt import CreateConfig

@@ -22,9 +22,9 @@ class Messages:
         self.warnings: dict[str, None] = {}
         self.layer_list: str | None = None
         self._errors: collections.deque[str] = collections.deque(maxlen=100)
-        levels = trt.ILogger.Severity
-        self._error, self._warning = int(levels.ERROR), int(levels.WARNING)
-        self._info = int(levels.INFO)
+        self._error = int(trt.ILogger.Severity.ERROR)
+        self._warning = int(trt.ILogger.Severity.WARNING)
+        self._info = int(trt.ILogger.Severity.INFO)
         record = self._record
 
         class Logger(trt.ILogger):

@@ -13,16 +13,16 @@ from trtq.errors import InputError, TrtqError
 
 @dataclass(frozen=True)
 class Plan:
-    """`builder` and `gpu` come from the report beside the plan, and are None without one."""
+    """`built_by` and `gpu` come from the report beside the plan, and are None without one."""
 
     path: Path
-    builder: compat.Backend | None = None
+    built_by: compat.Backend | None = None
     gpu: str | None = None
 
     def backend_name(self, choice: str) -> str:
         """`auto` prefers the backend that built the plan."""
-        if choice == "auto" and self.builder and compat.is_installed(self.builder.name):
-            return self.builder.name
+        if choice == "auto" and self.built_by and compat.is_installed(self.built_by.name):
+            return self.built_by.name
         return compat.choose(choice)
 
     def read(self) -> bytes:
@@ -39,12 +39,12 @@ class Plan:
             return InputError(
                 f"{self.path} is not a TensorRT engine. Give the file that `trtq build` wrote."
             )
-        if self.builder and self.builder.name != running.name:
-            how = f"Pass --backend {self.builder.name}"
-            if not compat.is_installed(self.builder.name):
-                how = f"Run `{compat.INSTALL[self.builder.name]}`"
+        if self.built_by and self.built_by.name != running.name:
+            how = f"Pass --backend {self.built_by.name}"
+            if not compat.is_installed(self.built_by.name):
+                how = f"Run `{compat.INSTALL[self.built_by.name]}`"
             return InputError(
-                f"{self.path} was built by {self.builder}, and {running} cannot load it: their "
+                f"{self.path} was built by {self.built_by}, and {running} cannot load it: their "
                 f"engines are not interchangeable. {how}, or build it again with this backend."
             )
         if re.search("plugin|creator", said, re.IGNORECASE):
@@ -52,9 +52,9 @@ class Plan:
                 f"{self.path} needs a plugin that is not loaded. Give its library with "
                 f"--staticPlugins, or plugins= in Python.{said}"
             )
-        if self.builder and self.builder.version != running.version:
+        if self.built_by and self.built_by.version != running.version:
             return InputError(
-                f"{self.path} was built by {self.builder}, and this is {running}: an engine only "
+                f"{self.path} was built by {self.built_by}, and this is {running}: an engine only "
                 f"loads in the version that built it. {rebuild}{said}"
             )
         if self.gpu and self.gpu != gpu:
@@ -73,8 +73,8 @@ def open_plan(path: Path) -> Plan:
         built = report["engine"]
         current = report.get("output_bytes") in (None, path.stat().st_size)
         if current and built["backend"] in compat.MODULES:
-            builder = compat.Backend(built["backend"], str(built["version"]))
-            return Plan(path, builder, built.get("gpu"))
+            built_by = compat.Backend(built["backend"], str(built["version"]))
+            return Plan(path, built_by, built.get("gpu"))
     except (OSError, ValueError, KeyError, TypeError):
         pass  # the report is only a hint
     return Plan(path)

@@ -1,0 +1,128 @@
+"""Running tests where a version's real bindings, the double and the test driver are installed.
+
+A process can load one TensorRT, and must find the driver at start-up. So each version gets a
+server, which forks for every test: a test there may change the environment, or crash.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import json
+import logging
+import os
+import runpy
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+
+from tests.doubles import layout
+
+CALIBRATING = ("8.6", "10.3", "10.16")
+EVERY = (*layout.MAINLINE, "rtx")
+
+
+def on(*versions):
+    """Run the test on each version. It may take `version` and `tmp_path`, its current folder."""
+
+    def decorate(test):
+        @pytest.mark.parametrize("version", versions)
+        def remote(version, tmp_path):
+            server, output = _server(version), tmp_path / "output.txt"
+            request = [inspect.getfile(test), test.__name__, version, str(tmp_path), str(output)]
+            print(json.dumps(request), file=server.stdin, flush=True)
+            status = server.stdout.readline().strip()
+            assert status, f"the server for {version} did not start"
+            said = output.read_text()
+            if status != "0" or "PyCUDA WARNING" in said or "Exception ignored" in said:
+                pytest.fail(f"status {status}\n{said}", pytrace=False)
+
+        remote.original, remote.__doc__ = test, test.__doc__
+        return remote
+
+    return decorate
+
+
+@contextlib.contextmanager
+def logged():
+    """Collect what trtq logs."""
+    lines, logger = [], logging.getLogger("trtq")
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+
+
+def _environment(version):
+    rtx = version == "rtx"
+    libraries = [layout.DRIVER]
+    if not rtx:
+        libraries.append(layout.bindings("8.6" if version == "8.5" else version))
+    if version.startswith("8.") and sys.version_info >= (3, 12):
+        pytest.skip("TensorRT 8.6 has no bindings for this Python")
+    if not all(map(layout.is_installed, (*libraries, layout.PYCUDA, layout.CUDA_BINDINGS))):
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop("the real TensorRT bindings and pycuda are not set up: run scripts/setup-bindings")
+    double = layout.DOUBLES / ("rtx" if rtx else "mainline")
+    path = (double, *libraries, layout.PYCUDA, layout.CUDA_BINDINGS, layout.REPOSITORY)
+    inherited = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        "LD_LIBRARY_PATH": os.pathsep.join([*map(str, libraries), *inherited]),
+        "DOUBLE_BINDINGS": "tensorrt_rtx_bindings" if rtx else "tensorrt_bindings",
+        "DOUBLE_VERSION": "8.5.2.2" if version == "8.5" else "",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+@functools.cache
+def _server(version):
+    module = "tensorrt_rtx" if version == "rtx" else "tensorrt"
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=_environment(version),
+        cwd=layout.REPOSITORY,
+    )
+
+
+def _serve(module):
+    # cuda-bindings prefers a driver that is already loaded to one in the system's folders.
+    for name in ("tests.doubles.driver", module, "pycuda.driver", "trtq.graph.source"):
+        importlib.import_module(name)
+    for line in sys.stdin:
+        if child := os.fork():
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        else:
+            _run(*json.loads(line))
+
+
+def _run(file, name, version, folder, output):
+    status = 1
+    try:
+        descriptor = os.open(output, os.O_WRONLY | os.O_CREAT)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+        os.chdir(folder)
+        test = runpy.run_path(file)[name].original
+        known = {"version": version, "tmp_path": Path(folder)}
+        test(*(known[parameter] for parameter in inspect.signature(test).parameters))
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

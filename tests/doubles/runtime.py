@@ -1,0 +1,208 @@
+"""A double of TensorRT's runtime, which computes with ONNX Runtime on the test driver's stream."""
+
+import ctypes
+import itertools
+import json
+import math
+import os
+import signal
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from tests.doubles import driver
+from tests.doubles.callbacks import allocate_output
+from tests.doubles.checked import IS_8, VERSION, Checked, fault, real
+from tests.doubles.network import data_type, dimensions, shape_tensors
+from tests.doubles.plans import unpack
+
+runs = []  # the name of each engine's graph, in the order that the device ran them
+
+
+def _numpy_type(value):
+    name = data_type(value).name
+    return np.dtype({"FLOAT": "float32", "HALF": "float16"}.get(name, name.lower()))
+
+
+class IPluginRegistry(Checked):
+    def load_library(self, plugin_path):
+        ctypes.CDLL(plugin_path).getCreators()
+
+
+class Runtime(Checked):
+    num_DLA_cores = property(lambda self: int(os.environ.get("DOUBLE_DLA_CORES", 0)))
+
+    def __init__(self, logger):
+        assert isinstance(logger, real.ILogger)
+        self._logger = logger
+
+    def deserialize_cuda_engine(self, plan):
+        try:
+            record, model = unpack(plan)
+        except ValueError:
+            return self._logger.log(real.ILogger.ERROR, "1: Serialization assertion failed")
+        if record["version"] != VERSION:
+            return self._logger.log(real.ILogger.ERROR, "6: The engine plan file is not compatible")
+        host_code = self.__dict__.get("engine_host_code_allowed")
+        if "VERSION_COMPATIBLE" in record.get("flags", ()) and not host_code:
+            return self._logger.log(real.ILogger.ERROR, "4: Cannot deserialize the lean runtime")
+        return ICudaEngine(record, model, self._logger)
+
+
+class ICudaEngine(Checked):
+    num_io_tensors = property(lambda self: len(self._tensors))
+
+    def __init__(self, record, model, logger):
+        self._record, self._model, self._logger = record, model, logger
+        graph = onnx.shape_inference.infer_shapes(model).graph
+        self._inputs = [value.name for value in graph.input]
+        self._outputs = [value.name for value in graph.output]
+        self._tensors = {value.name: value for value in (*graph.output, *graph.input)}
+        self._on_host = shape_tensors(model)
+
+    def get_tensor_name(self, index):
+        return list(self._tensors)[index]
+
+    def get_tensor_dtype(self, name):
+        return data_type(self._tensors[name])
+
+    def get_tensor_shape(self, name):
+        return real.Dims(dimensions(self._tensors[name]))
+
+    def get_tensor_format(self, name):
+        return real.TensorFormat.CHW32 if fault("vectorized") else real.TensorFormat.LINEAR
+
+    def get_tensor_mode(self, name):
+        return real.TensorIOMode.INPUT if name in self._inputs else real.TensorIOMode.OUTPUT
+
+    def get_tensor_location(self, name):
+        return real.TensorLocation.HOST if name in self._on_host else real.TensorLocation.DEVICE
+
+    def is_shape_inference_io(self, name):
+        return name in self._on_host
+
+    def get_tensor_profile_shape(self, name, profile_index):
+        return [real.Dims(bound) for bound in self._record["shapes"][name]]
+
+    def get_tensor_profile_values(self, profile_index, name):
+        return self._record["values"][name]
+
+    get_profile_shape_input = get_tensor_profile_values
+
+    def create_execution_context(self):
+        return IExecutionContext(self)
+
+    def create_engine_inspector(self):
+        return EngineInspector(self)
+
+
+class EngineInspector(Checked):
+    """Convolutions are INT8 if the flag was set and they were not pinned."""
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    def get_engine_information(self, format):
+        if fault("inspector crashes"):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        record, nodes = self._engine._record, self._engine._model.graph.node
+        if fault("names only") or record["settings"]["profiling_verbosity"] != "DETAILED":
+            return json.dumps({"Layers": [node.name for node in nodes]})
+        layers = []
+        for node in (node for node in nodes if node.op_type == "Conv"):
+            int8 = "INT8" in record["flags"] and node.name not in record["pinned"]
+            kind = "Int8" if int8 else "Float"
+            tensor = {"Name": node.input[0], "Format/Datatype": kind}
+            layer = {"Name": f"{node.name} + relu", "LayerType": "CaskConvolution"}
+            layer |= {"Inputs": [tensor], "Weights": {"Type": kind, "Count": 1}}
+            layers.append(layer if IS_8 else layer | {"Metadata": f"[ONNX Layer: {node.name}]"})
+        return json.dumps({"Layers": layers})
+
+
+class IExecutionContext(Checked):
+    def __init__(self, engine):
+        self._engine, self._shapes, self._addresses, self._allocators = engine, {}, {}, {}
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        self._session = onnxruntime.InferenceSession(engine._model.SerializeToString(), options)
+        self._late = {n.output[0] for n in engine._model.graph.node if n.op_type == "NonZero"}
+        self._latencies = itertools.cycle(engine._record.get("latencies_ms", [1.0]))
+        self._kernel = driver.Kernel(self._run)
+        self._output_shapes = None
+
+    def set_input_shape(self, name, shape):
+        self._shapes[name] = tuple(shape)
+        return True
+
+    def set_tensor_address(self, name, memory):
+        self._addresses[name] = memory
+        return bool(memory)
+
+    def set_output_allocator(self, name, output_allocator):
+        self._allocators[name] = output_allocator
+        return True
+
+    def infer_shapes(self):
+        engine = self._engine
+        if missing := [name for name in engine._on_host if name not in self._addresses]:
+            return missing
+        feed = {
+            name: self._read(name)
+            if name in engine._on_host
+            else np.zeros(self._shapes.get(name) or dimensions(engine._tensors[name]))
+            for name in engine._inputs
+        }
+        try:
+            self._output_shapes = {name: v.shape for name, v in self._compute(feed).items()}
+        except Exception:
+            engine._logger.log(real.ILogger.ERROR, "7: dimensions must be equal")
+            self._output_shapes = None
+        return []
+
+    def get_tensor_shape(self, name):
+        if self._output_shapes is None:
+            raise ValueError("__len__() should return >= 0")
+        shape = self._output_shapes[name]
+        return real.Dims((shape[0], -1) if name in self._late else shape)
+
+    def execute_async_v3(self, stream_handle):
+        assert stream_handle, "the default stream makes TensorRT synchronize"
+        capturing = driver.library.double_is_capturing()
+        if fault("execute") or (capturing and (self._late or fault("capture"))):
+            self._engine._logger.log(real.ILogger.ERROR, "1: Cuda Runtime (the launch failed)")
+            return False
+        if self._late:  # TensorRT has to wait for the size
+            driver.library.double_wait()
+            results = self._compute({name: self._read(name) for name in self._engine._inputs})
+            for name in self._late:
+                array = results[name]
+                size = array.size * _numpy_type(self._engine._tensors[name]).itemsize
+                self._addresses[name] = allocate_output(
+                    self._allocators[name], name, size, array.shape, stream_handle
+                )
+                if not self._addresses[name]:
+                    return False
+        return driver.library.double_launch(self._kernel, next(self._latencies)) == 0
+
+    def _run(self):
+        engine = self._engine
+        runs.append(engine._model.graph.name)
+        for name, array in self._compute({n: self._read(n) for n in engine._inputs}).items():
+            content = array.astype(_numpy_type(engine._tensors[name])).tobytes()
+            driver.write_device(self._addresses[name], content)
+
+    def _read(self, name):
+        shape, dtype = self._shapes[name], _numpy_type(self._engine._tensors[name])
+        address, size = self._addresses[name], math.prod(shape) * dtype.itemsize
+        if name in self._engine._on_host:
+            assert not driver.library.double_on_device(address, size)
+            return np.frombuffer(ctypes.string_at(address, size), dtype).reshape(shape)
+        return np.frombuffer(driver.read_device(address, size), dtype).reshape(shape)
+
+    def _compute(self, feed):
+        typed = {}
+        for name, array in feed.items():
+            kind = self._engine._tensors[name].type.tensor_type.elem_type
+            typed[name] = array.astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+        return dict(zip(self._engine._outputs, self._session.run(None, typed), strict=True))
