@@ -172,6 +172,25 @@ def test_a_loader_that_raises_midway_leaves_no_cache_and_raises_after_the_build(
         calibrator.close()
 
 
+@on(*CALIBRATING)
+def test_ctrl_c_while_tensorrt_works_leaves_no_cache():
+    """It surfaces on entering the next callback, where only TensorRT can catch it."""
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "get_batch":
+            raise KeyboardInterrupt
+
+    calibrator = trtq.EntropyCalibrator(save(models.adder()), feeds(5), cache="model.cache")
+    calls = calls_to(calibrator)
+    assert calls.batch(["x"])
+    sys.settrace(interrupt)
+    assert calls.batch(["x"]) is None
+    calls.write_cache(TABLE)
+    assert not Path("model.cache").exists()
+    with pytest.raises(trtq.BuildError, match="interrupted with 4 batches to go"):
+        calibrator.close()
+
+
 @on("10.3")
 def test_an_error_that_nobody_collects_fails_the_script():
     save(models.adder())

@@ -19,7 +19,7 @@ from trtq.engine.job import Job
 from trtq.engine.kernels import int8_share
 from trtq.engine.monitor import BUILDING
 from trtq.engine.spool import write_spool
-from trtq.errors import BuildError, InputError
+from trtq.errors import BuildError, InputError, MachineError
 from trtq.options import BuildOptions
 from trtq.progress import Progress, log, track
 from trtq.signature import Profile, ShapeRange
@@ -172,7 +172,10 @@ def _with_calibration(
         return replace(job, table=text), []
     if calibration.samples is None:
         raise InputError("--implicit needs samples or a calibration cache. Pass --calib.")
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trtq-samples-"))
+    try:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trtq-samples-"))
+    except OSError as error:
+        raise MachineError(f"--implicit needs a temporary folder: {error}. Set TMPDIR.") from None
     feeds = track(calibration.samples, "Reading the samples", len(calibration.samples))
     return replace(job, spool=folder), write_spool(Path(folder), feeds)
 

@@ -59,7 +59,7 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
     _cache: CacheFile | None = None
     _table: bytes | None = None
     _error: BaseException | None = None
-    _has_data = _finished = False
+    _unserved: int | None = None  # batches; None when a cache stands in for the data
 
     def __init__(
         self,
@@ -101,17 +101,16 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
 
     def get_batch(self, names: Sequence[str]) -> list[int] | None:
         with self._keeping_errors():
-            if self._error is not None or self._finished:
+            if self._error is not None or self._unserved == 0:
+                self._release()
                 return None
-            if self._batches is None:
+            if self._batches is None or self._unserved is None:
                 raise BuildError(
                     "TensorRT asked for samples, and the calibrator is closed or has only a cache "
                     "that TensorRT did not accept. Make a new one with data."
                 )
             addresses = self._batches.next_batch(names)
-            if addresses is None:
-                self._finished = True
-                self._release()
+            self._unserved -= 1
             return addresses
         return None
 
@@ -120,10 +119,16 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
 
     def write_calibration_cache(self, cache: Any) -> None:
         with self._keeping_errors():
-            if self._has_data and self._error is None:
-                self._table = bytes(cache)  # the memory is only borrowed
-                if self._cache is not None:
-                    self._cache.write(self._table)
+            if self._error is not None or self._unserved is None:
+                return
+            # Python raises a pending Ctrl-C on entering a callback, before any handler of ours.
+            if self._unserved:
+                raise BuildError(
+                    f"calibration was interrupted with {self._unserved} batches to go. Build again."
+                )
+            self._table = bytes(cache)  # the memory is only borrowed
+            if self._cache is not None:
+                self._cache.write(self._table)
 
     def close(self) -> None:
         """Free the buffers, and raise the error that TensorRT swallowed, if there was one."""
@@ -166,7 +171,7 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
         from trtq.engine.batches import BatchStream
 
         self._batches = BatchStream(runs, shapes, self._backend.has_int64)
-        self._has_data = True
+        self._unserved = len(runs)
 
     def _release(self) -> None:
         batches, self._batches = self._batches, None
@@ -179,6 +184,8 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
         try:
             yield
         except BaseException as error:  # TensorRT swallows Ctrl-C and SystemExit too
+            if self._error is not None:
+                return  # the first is the cause
             self._error = error
             _unraised.append(error)
             _fail_at_exit()
