@@ -41,7 +41,8 @@ class ITimingCache(Checked):
 class IBuilderConfig(Checked):
     def __init__(self):
         self._flags, self._pools = set(), {}
-        self._profile = self._calibration_profile = self._timings = None
+        self._profile = IOptimizationProfile()
+        self._calibration_profile = self._timings = None
 
     def set_flag(self, flag):
         self._flags.add(flag.name)
