@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import sys
-import traceback
-import types
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtq.errors import InputError, TrtqError
+from trtq.errors import InputError
 from trtq.samples.columns import Column, FileColumn, MemoryColumn
 from trtq.samples.matching import describe_inputs
-from trtq.samples.text import read_error, read_text
+from trtq.samples.scripts import importing_beside, load_function, users_code
 from trtq.signature import TensorSpec
 
 _END = object()
@@ -37,7 +33,7 @@ def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
     """Each feed of `source`, with words for where it is. Nothing is pulled before it is needed."""
     iterable = hasattr(source, "__iter__") or hasattr(source, "__getitem__")
     if callable(source) and not iterable and not hasattr(source, "get_next"):
-        with _users_code(label):
+        with users_code(label):
             source = source()
     if is_array(source) or isinstance(source, Mapping):
         yield label, source
@@ -45,7 +41,7 @@ def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
     if hasattr(source, "get_next"):  # ONNX Runtime's CalibrationDataReader
         iterator: Iterator[Any] = itertools.takewhile(bool, iter(source.get_next, _END))
     elif hasattr(source, "__iter__") or hasattr(source, "__getitem__"):
-        with _users_code(label):
+        with users_code(label):
             iterator = iter(source)
     else:
         raise InputError(
@@ -54,7 +50,7 @@ def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
         )
     for number in itertools.count(1):
         where = f"{label}, item {number}"
-        with _users_code(where):
+        with users_code(where):
             item = next(iterator, _END)
         if item is _END:
             return
@@ -62,29 +58,9 @@ def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
 
 
 def script_items(path: Path) -> Generator[tuple[str, Any], None, None]:
-    """The feeds of a script's `load_data()`. The script can import the modules beside it."""
-    module = types.ModuleType("trtq_data_loader")
-    module.__file__ = str(path.absolute())
-    folder = str(path.absolute().parent)
-    try:
-        code: str | bytes = path.read_bytes()
-    except OSError as error:
-        raise read_error(path, error) from None
-    code = read_text(path) if b"\0" in code else code  # UTF-16
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, folder)
-    try:
-        with _users_code(str(path)):
-            exec(compile(code, module.__file__, "exec", dont_inherit=True), vars(module))
-        if not callable(load_data := getattr(module, "load_data", None)):
-            raise InputError(
-                f"{path} defines no load_data(). Add one that yields a dict of arrays by input "
-                "name for each batch."
-            )
-        yield from items_of(load_data, str(path))
-    finally:
-        with contextlib.suppress(ValueError):
-            sys.path.remove(folder)
+    """The feeds of a script's `load_data()`."""
+    with importing_beside(path):  # a generator imports as it goes
+        yield from items_of(load_function(path, "load_data"), str(path))
 
 
 def as_feed(item: Any, inputs: Sequence[TensorSpec], where: str) -> Mapping[Any, Any]:
@@ -127,17 +103,3 @@ def _holds_arrays(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return bool(value) and _holds_arrays(value[0])
     return isinstance(value, Mapping) or (is_array(value) and not isinstance(value, np.generic))
-
-
-@contextlib.contextmanager
-def _users_code(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (TrtqError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
-        place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        raise InputError(
-            f"{where}: the data loader raised {type(error).__name__}: {error}{place}. Mend it."
-        ) from error
