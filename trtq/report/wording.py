@@ -39,6 +39,8 @@ def is_uncalibrated(report: Report) -> bool:
 def facts(report: Report) -> list[tuple[str, str]]:
     """Labelled lines. An empty label continues the line before."""
     rows = [("Model", report.model)]
+    if report.stale:
+        rows.append(("Stale", report.stale))
     if calibration := report.calibration:
         rows.append(("Scales", _scales(calibration)))
         if calibration.preprocessing:
