@@ -68,6 +68,12 @@ def test_the_summary_says_what_was_done_and_what_was_not():
     assert len(summary.splitlines()) <= 16
 
 
+def test_the_summary_does_not_pass_the_plan_off_as_what_was_compiled():
+    layers = (replace(report().layers[0], compiled="fp16"),)
+    assert "the compiler kept 1" in format_summary(replace(report(), layers=layers))
+    assert "the compiler kept" not in format_summary(report())
+
+
 def test_a_figure_from_fitted_samples_says_so():
     fitted = replace(report().accuracy, held_out=False)
     assert "fitted" in format_summary(replace(report(), accuracy=fitted))

@@ -128,6 +128,8 @@ def _layers(report: Report) -> list[tuple[str, str]]:
     text = f"{precisions.count(lead)} of {len(precisions)} in {lead.upper()}"
     for name in sorted(set(precisions) - {lead}):
         text += f", {precisions.count(name)} in {name.upper()}"
+    if floated := sum(x.precision == "int8" != (x.compiled or "int8") for x in report.layers):
+        text += f" as planned; the compiler kept {floated} of the INT8 ones in float"
     rows = [("Layers", text)]
     if spared := [layer.name for layer in report.layers if layer.spared]:
         rows.append(("Spared", _names(spared)))
