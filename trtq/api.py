@@ -1,4 +1,4 @@
-"""The public functions: each validates its keywords and hands over to the stage that does the work."""
+"""The public functions. Each validates its keywords and hands over to the pipeline."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def build(
     options: BuildOptions | None = None,
     **keywords: Any,
 ) -> Report:
-    """Build a TensorRT engine. Keywords are the fields of `BuildOptions`, and overrule `options`."""
+    """Build an engine. Keywords are the fields of `BuildOptions`, and overrule `options`."""
     chosen = make_options(BuildOptions, _given(options) | keywords)
     from trtq.pipeline.build import run_build
 

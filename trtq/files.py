@@ -38,13 +38,18 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path] = ()) -
             raise InputError(f"cannot write {path}: it is a folder. Give a file name.")
         if not os.path.isdir(path.parent):
             raise InputError(f"cannot write {path}: there is no folder {path.parent}. Create it.")
-        if not _is_device(path):
+        if not is_device(path):
             probe = _sibling(_resolved(path))
             try:
                 probe.touch()
                 probe.unlink()
             except OSError as error:
                 raise write_error(path, error) from None
+
+
+def first_missing(path: Path) -> Path:
+    """The first thing that writing `path`, folders and all, would have to create."""
+    return next(each for each in (path, *path.parents) if os.path.lexists(each.parent))
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
@@ -59,7 +64,7 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path`; what is written there replaces `path` on success."""
-    if _is_device(path):  # such as /dev/null, which a rename would destroy
+    if is_device(path):  # such as /dev/null, which a rename would destroy
         yield path
         return
     with scratch_beside(path) as partial:
@@ -112,7 +117,7 @@ def locked(path: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _is_device(path: Path) -> bool:
+def is_device(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 

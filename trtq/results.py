@@ -121,6 +121,7 @@ class Report:
     baseline: Timing | None = None  # the FP16 engine of --baseline
     warnings: tuple[str, ...] = ()
     fingerprint: dict[str, str] = field(default_factory=dict)  # what --if-stale compares
+    stale: str | None = None  # why --if-stale had to build
     up_to_date: bool = False  # --if-stale found nothing to do
 
 

@@ -6,7 +6,7 @@ types and cannot write 4-bit ones or empty lists, so they are not used.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from trtq.errors import InputError
 from trtq.graph import protos
 from trtq.graph.constants import is_constant, size_of
-from trtq.graph.ir import CAPTURES, NOTES, Graph, is_custom
+from trtq.graph.ir import CAPTURES, NOTES, Graph, bodies, is_custom
 
 LARGE_ELEMENTS = 1024
 _PLAIN = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS, AttributeProto.FLOATS)
@@ -106,6 +106,50 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, dict[str, gs.Constant]]:
     return model, large
 
 
+def _body_graph(outer: Graph, node: gs.Node, body: onnx.GraphProto) -> Graph:
+    """A body as a graph of its own, whose captures are constants or inputs."""
+    names = node.attrs[CAPTURES]
+    captured = dict(zip(names, node.inputs[len(node.inputs) - len(names) :], strict=True))
+    model = onnx.ModelProto(graph=body, opset_import=[helper.make_opsetid("", outer.opset)])
+    constants = {}
+    for name in protos.captured_names(body):
+        tensor = captured[name].copy()
+        tensor.name = name
+        if is_constant(tensor):
+            constants[name] = tensor
+        else:
+            model.graph.input.append(_value_info(tensor, None))
+    graph = from_proto(model, constants)
+    outer.taken |= dict.fromkeys(graph.taken.keys() - outer.taken.keys(), 0)
+    graph.taken = outer.taken
+    return graph
+
+
+def body_graphs(graph: Graph) -> list[Graph]:
+    return [_body_graph(graph, node, body) for node in graph.nodes for body in bodies(node)]
+
+
+def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], int]) -> int:
+    """Apply `rewrite`, which counts its changes, to each body of each node."""
+    total = 0
+    for node in (node for node in graph.nodes if CAPTURES in node.attrs):
+        for key, attribute in list(node.attrs.items()):
+            if not (isinstance(attribute, AttributeProto) and attribute.HasField("g")):
+                continue
+            inner = _body_graph(graph, node, attribute.g)
+            if changes := rewrite(inner):
+                model, weights = to_proto(inner)
+                body = model.graph
+                body.initializer.extend(
+                    numpy_helper.from_array(w.values, n) for n, w in weights.items()
+                )
+                own = [t for t in body.initializer if t.name not in node.attrs[CAPTURES]]
+                fields = body.node, body.name, attribute.g.input, attribute.g.output, own
+                node.attrs[key] = helper.make_attribute(key, helper.make_graph(*fields))
+                total += changes
+    return total
+
+
 def declare_as_inputs(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> None:
     model.graph.input.extend(
         helper.make_tensor_value_info(name, protos.onnx_type(weight.dtype), weight.shape)
@@ -122,7 +166,7 @@ def declare_as_external(
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in where.items():
         tensor.external_data.add(key=key, value=str(value))
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def _header(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -132,7 +176,7 @@ def _header(model: onnx.ModelProto) -> onnx.ModelProto:
         ir_version=model.ir_version,
     )
     for name in ("producer_name", "producer_version", "domain", "model_version", "doc_string"):
-        if model.HasField(name):  # type: ignore[arg-type]
+        if model.HasField(name):
             setattr(header, name, getattr(model, name))
     graph = model.graph
     header.graph.name = graph.name

@@ -28,6 +28,7 @@ class Graph(gs.Graph):
 
     def __init__(self, header: onnx.ModelProto, opset: int, taken: Iterable[str] = ()) -> None:
         super().__init__(opset=opset)
+        self.nodes: list[gs.Node] = []
         self.header = header
         self.taken = dict.fromkeys(taken, 0)
 
@@ -73,8 +74,8 @@ class Graph(gs.Graph):
     def is_output(self, tensor: gs.Tensor) -> bool:
         return any(tensor is output for output in self.outputs)
 
-    def sole_reader(self, tensor: gs.Tensor) -> gs.Node | None:
-        """The one node that reads `tensor`, if nothing else does."""
+    def sole_reader(self, tensor: gs.Tensor) -> Any:
+        """The one node that reads `tensor`, or None if anything else does too."""
         only = len(tensor.outputs) == 1 and not self.is_output(tensor)
         return tensor.outputs[0] if only else None
 
@@ -155,7 +156,8 @@ def reroute(old: gs.Tensor, new: gs.Tensor, readers: Iterable[gs.Node]) -> None:
                 node.inputs[slot] = new
 
 
-def producer(tensor: gs.Tensor) -> gs.Node | None:
+def producer(tensor: gs.Tensor) -> Any:
+    """The node that makes `tensor`, or None. `op_of` takes either."""
     return tensor.inputs[0] if tensor.inputs else None
 
 

@@ -45,6 +45,11 @@ class Weighted:
         return weight_axis(self.node, self.slot, len(self.weight.shape))
 
     @property
+    def scale_axis(self) -> int | None:
+        """None where one scale serves: TensorRT fails on a vector of one."""
+        return None if self.axis is None or self.weight.shape[self.axis] == 1 else self.axis
+
+    @property
     def is_convolution(self) -> bool:
         return self.node.op in ("Conv", "ConvTranspose")
 

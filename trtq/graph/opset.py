@@ -93,14 +93,14 @@ def _copy_interface(source: Graph, target: Graph) -> None:
 
 
 def lower_opset(graph: Graph, opset: int) -> Graph:
-    """`graph`, whose types are inferred, at `opset` 17. Newer operators become their definitions."""
+    """`graph` at `opset`, which is 17 or later. Newer operators become their definitions."""
     if graph.opset <= opset:
         return graph
     model, weights = to_proto(graph)
     declare_as_inputs(model, weights)
     while _expand_newer(model, graph, opset):
         pass
-    constants = {}
+    constants: dict[str, onnx.TensorProto] = {}
     for each in protos.all_graphs(model.graph):
         constants |= {tensor.name: tensor for tensor in each.initializer}
         for node in each.node:
@@ -125,14 +125,14 @@ def _expand_newer(model: onnx.ModelProto, graph: Graph, opset: int) -> bool:
 
     if not any(map(is_newer, protos.all_nodes(model.graph))):
         return False
-    types = {}
+    types: dict[str, onnx.TypeProto] = {}
     for each in protos.all_graphs(onnx.shape_inference.infer_shapes(model).graph):
         types |= {v.name: v.type for v in (*each.input, *each.value_info, *each.output)}
         types |= {
             t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in each.initializer
         }
     for each in reversed(list(protos.all_graphs(model.graph))):
-        nodes = []
+        nodes: list[onnx.NodeProto] = []
         for node in each.node:
             nodes += _definition(node, types, graph, opset) if is_newer(node) else [node]
         copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
@@ -150,7 +150,7 @@ def _definition(
         body = schema.get_context_dependent_function(node.SerializeToString(), typed)  # type: ignore[attr-defined]
         function = onnx.FunctionProto.FromString(body)
     elif schema.has_function:  # type: ignore[attr-defined]
-        function = schema.function_body  # type: ignore[attr-defined]
+        function = schema.function_body
     else:
         function = onnx.FunctionProto()
     if not function.node:

@@ -30,7 +30,8 @@ def save_graph(graph: Graph, path: Path, keep: Collection[Path] = ()) -> list[Pa
     """
     model, weights = to_proto(graph)
     size = sum(map(bytes_of, weights.values()))
-    files.require_space(path.parent, size + model.ByteSize(), path.name)
+    if not files.is_device(path):
+        files.require_space(path.parent, size + model.ByteSize(), path.name)
     earlier = _side_files(path)
     side = [_write_side_file(model, weights, path)] if size > INLINE_LIMIT_BYTES else []
     try:

@@ -44,7 +44,7 @@ def infer_types(graph: Graph) -> None:
             spec = specs.get(tensor.name)
             if spec is not None:
                 tensor.dtype = spec.dtype
-            inferred = spec and spec.shape
+            inferred = None if spec is None else spec.shape
             if not (graph.is_output(tensor) and _agrees(tensor.shape, inferred)):
                 tensor.shape = inferred
 

@@ -123,6 +123,8 @@ def _explain(error: Exception) -> TrtqError:
 
 
 def has_operator(domain: str, op: str) -> bool:
-    standard = domain in ("", "ai.onnx", "ai.onnx.ml") and onnx.defs.has(op, domain * ("ml" in domain))
+    standard = domain in ("", "ai.onnx", "ai.onnx.ml") and onnx.defs.has(
+        op, domain * ("ml" in domain)
+    )
     kernels = onnxruntime_pybind11_state.get_all_opkernel_def
     return standard or any((k.domain, k.op_name) == (domain, op) for k in kernels())

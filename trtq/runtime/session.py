@@ -1,4 +1,4 @@
-"""Running a graph in ONNX Runtime, on all cores, with results that do not depend on their number."""
+"""Running a graph in ONNX Runtime, on all cores, with results in the order of the samples."""
 
 from __future__ import annotations
 

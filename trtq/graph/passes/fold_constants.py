@@ -7,6 +7,7 @@ custom operators are kept, and so is a node whose result would dwarf its inputs.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from onnx import numpy_helper
 from trtq.graph import constants
 from trtq.graph.constants import is_constant, size_of
 from trtq.graph.convert import declare_as_inputs, to_proto
-from trtq.graph.ir import Graph, constant_at, given, is_opaque
+from trtq.graph.ir import Graph, constant_at, given, is_opaque, producer, producers
 from trtq.graph.protos import numpy_type, onnx_type
 from trtq.runtime.onnx import evaluate_once
 from trtq.signature import Array
@@ -25,8 +26,9 @@ _NEVER = ("Quantize", "Dequantize", "Random", "Bernoulli", "Multinomial", "Dropo
 _GROWTH_ELEMENTS = 1 << 16
 
 
-def fold_constants(graph: Graph) -> None:
-    for node in list(graph.nodes):
+def fold_constants(graph: Graph, feeding: Callable[[gs.Node], bool] | None = None) -> None:
+    """With `feeding`, only what leads to such a node from constants alone."""
+    for node in _constant_sources(graph, feeding) if feeding else list(graph.nodes):
         if is_opaque(node) or any(map(graph.is_output, node.outputs)):
             continue
         if node.op == "CastLike" and node.inputs[1].dtype is not None:
@@ -39,6 +41,18 @@ def fold_constants(graph: Graph) -> None:
             for output, result in zip(node.outputs, _fold(graph, node), strict=False):
                 graph.replace(output, result)
     graph.tidy()
+
+
+def _constant_sources(graph: Graph, feeding: Callable[[gs.Node], bool]) -> list[gs.Node]:
+    fixed: set[int] = set()
+    for node in graph.nodes:
+        if all(is_constant(t) or not t.name or id(producer(t)) in fixed for t in node.inputs):
+            fixed.add(id(node))
+    wanted: set[int] = set()
+    for node in reversed(graph.nodes):
+        if id(node) in wanted or feeding(node):
+            wanted.update(id(maker) for maker in producers(node) if id(maker) in fixed)
+    return [node for node in graph.nodes if id(node) in wanted]
 
 
 def _does_nothing(node: gs.Node) -> bool:
@@ -55,9 +69,10 @@ def _does_nothing(node: gs.Node) -> bool:
 def _fold(graph: Graph, node: gs.Node) -> list[gs.Constant]:
     """The node's results, or nothing if it stays."""
     name = node.outputs[0].name
-    if node.op == "Constant":
-        value = node.attrs.get("value")
-        return [gs.Constant(name, numpy_helper.to_array(value.t))] if value is not None else []
+    if node.op == "Constant" and "value" in node.attrs:
+        return [gs.Constant(name, numpy_helper.to_array(node.attrs["value"].t))]
+    if not node.inputs:
+        return [gs.Constant(name, values) for values in evaluate_node(graph, node)]
     first = node.inputs[0]
     if node.op == "Cast" and numpy_type(node.attrs["to"]).kind in "fiub":
         return [constants.cast(name, first, numpy_type(node.attrs["to"]))]
@@ -65,7 +80,7 @@ def _fold(graph: Graph, node: gs.Node) -> list[gs.Constant]:
         order = node.attrs.get("perm", list(range(len(first.shape)))[::-1])
         shape = [first.shape[axis] for axis in order]
         return [constants.derive(name, first, lambda w: w.transpose(order), shape=shape)]
-    if node.op == "Unsqueeze":
+    if node.op == "Unsqueeze" and len(node.inputs) == 2:
         axes = tuple(np.ravel(node.inputs[1].values))
         shape = list(np.expand_dims(np.broadcast_to(0, first.shape), axes).shape)
         return [constants.derive(name, first, lambda w: w.reshape(shape), shape=shape)]

@@ -52,7 +52,7 @@ def _fill_defaults(model: onnx.ModelProto) -> None:
     """The inliner drops an attribute that a call leaves to the function's default."""
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
     for body in (model.graph, *model.functions):
-        for node in _flattened(body.node):  # type: ignore[attr-defined]
+        for node in _flattened(body.node):
             present = {attribute.name for attribute in node.attribute}
             wanted = defaults.get((node.domain, node.op_type, node.overload), ())
             node.attribute.extend(a for a in wanted if a.name not in present)

@@ -1,0 +1,131 @@
+"""Reading the Q and DQ nodes of any tool's model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.graph.constants import is_constant
+from trtq.graph.ir import constant_at, given, made_by, op_of
+from trtq.graph.layers import LAYER_OPS, weight_axis
+from trtq.graph.protos import numpy_type
+from trtq.signature import Array
+
+_VIEWS = ("Cast", "Identity", "Transpose")
+
+
+def is_q(node: gs.Node | None) -> bool:
+    return op_of(node) in ("QuantizeLinear", "com.microsoft.QuantizeLinear")
+
+
+def is_dq(node: gs.Node | None) -> bool:
+    return op_of(node) in ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """A Q or DQ node in a graph whose constants are folded."""
+
+    node: gs.Node
+
+    @property
+    def scale(self) -> Array | None:
+        """None if it is computed at run time."""
+        return constant_at(self.node, 1)
+
+    @property
+    def zero(self) -> Array | None:
+        return np.zeros((), np.int8) if given(self.node, 2) is None else constant_at(self.node, 2)
+
+    @property
+    def axis(self) -> int:
+        return int(self.node.attrs.get("axis", 1))
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self.node.attrs.get("block_size"))
+
+    @property
+    def code_type(self) -> np.dtype[Any]:
+        typed = given(self.node, 2)
+        typed = self.node.inputs[0] if typed is None and is_dq(self.node) else typed
+        if typed is not None and typed.dtype is not None:
+            return np.dtype(typed.dtype)
+        declared = self.node.attrs.get("output_dtype") if is_q(self.node) else None
+        return numpy_type(declared) if declared else np.dtype(np.uint8)
+
+    @property
+    def q(self) -> gs.Node | None:
+        """The Q node of this pair."""
+        if is_q(self.node):
+            return self.node
+        source = behind_views(self.node.inputs[0])
+        return source.inputs[0] if source.inputs and is_q(source.inputs[0]) else None
+
+    @property
+    def constant(self) -> gs.Constant | None:
+        """The weight that this node stands for, as floats or as codes."""
+        source = behind_views((self.q or self.node).inputs[0])
+        return source if is_constant(source) else None
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of `constant` as this node sees it."""
+        return tuple(self.node.inputs[0].shape or self.constant.shape)  # type: ignore[union-attr]
+
+    def shaped(self, values: Array, rank: int) -> Array:
+        """A scale or a zero point, ready to broadcast."""
+        if values.size == 1:
+            return values.reshape(())
+        return values.reshape(-1, *[1] * (rank - 1 - self.axis % rank))
+
+
+def behind_views(tensor: gs.Tensor) -> gs.Tensor:
+    while made_by(tensor) in _VIEWS:
+        tensor = tensor.inputs[0].inputs[0]
+    return tensor
+
+
+def axes_needed(node: gs.Node, rank: int) -> Iterator[tuple[gs.Node, int | None]]:
+    """Each layer that the weight behind Q or DQ `node` reaches, and the axis of `node` it needs."""
+    stack = [(node.outputs[0], list(range(rank)))]
+    while stack:
+        tensor, order = stack.pop()
+        for reader in tensor.outputs:
+            slots = [slot for slot, each in enumerate(reader.inputs[:2]) if each is tensor]
+            if op_of(reader) in LAYER_OPS:
+                for slot in slots:
+                    axis = weight_axis(reader, slot, rank)
+                    yield reader, None if axis is None else order[axis]
+            elif op_of(reader) == "Transpose":
+                permutation = reader.attrs.get("perm", range(rank)[::-1])
+                stack.append((reader.outputs[0], [order[axis] for axis in permutation]))
+            elif 0 in slots and (op_of(reader) in _VIEWS or is_dq(reader)):
+                stack.append((reader.outputs[0], order))
+
+
+def axis_problem(quantizer: Quantizer, shape: tuple[int, ...]) -> str | None:
+    """What is wrong with the axis of a weight's per-channel scales, if anything."""
+    scale, axis, rank = quantizer.scale, quantizer.axis, len(shape)
+    if scale is None or scale.size == 1 or quantizer.is_blocked:
+        return None
+    needs = list(axes_needed(quantizer.node, rank))
+    for reader, needed in needs:
+        if not -rank <= axis < rank or needed != axis % rank:
+            wanted = "one scale" if needed is None else f"axis {needed}"
+            return (
+                f"its scales lie on axis {axis} of a weight of shape {list(shape)}, but "
+                f"{reader.op} {reader.name!r} needs {wanted}"
+            )
+    if not -rank <= axis < rank or scale.shape != (shape[axis],):
+        fitting = [index for index, size in enumerate(shape) if size == scale.size]
+        need = f"; {needs[0][0].op} {needs[0][0].name!r} needs axis {needs[0][1]}" if needs else ""
+        need = need or (f"; that length needs axis {fitting[0]}" if fitting else "")
+        return (
+            f"it has {scale.size} scales for axis {axis} of a weight of shape {list(shape)}{need}"
+        )
+    return None

@@ -1,0 +1,234 @@
+"""Where Q/DQ goes: on the inputs of weighted layers and on the skip input of residual Adds.
+
+Never on a layer's output, which would keep TensorRT from fusing what follows it, and never on a
+transformer's residual stream, whose outliers INT8 cannot hold.
+"""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.errors import InputError
+from trtq.graph.constants import is_constant
+from trtq.graph.ir import Graph, bodies, made_by, op_of, producer
+from trtq.graph.layers import LAYER_OPS, weighted
+from trtq.graph.protos import all_nodes
+from trtq.placement.operators import GLOBAL_POOLS, MOVES, SHARE_SCALE
+from trtq.plan import Decision
+
+_GATE_LENGTH = 16  # nodes from a squeeze-and-excite pool to its Mul
+
+
+class Edge(NamedTuple):
+    """Input `slot` of `node`, which reads the activation `tensor`."""
+
+    node: str
+    slot: int
+    tensor: str
+
+
+def can_be_int8(node: gs.Node) -> bool:
+    if op_of(node) not in LAYER_OPS:
+        return False
+    operands = node.inputs[:2]
+    products = not node.op.startswith("Conv") and not any(map(is_constant, operands))
+    return weighted(node) is not None or (products and all(t.dtype == np.float32 for t in operands))
+
+
+def default_decisions(graph: Graph) -> dict[str, Decision]:
+    gates, decisions = _gate_layers(graph), {}
+    for node in graph.nodes:
+        if op_of(node) in LAYER_OPS:
+            objection = _objection(node, gates)
+            decisions[node.name] = Decision(
+                op=node.op,
+                precision="fp16" if objection else "int8",
+                reason=objection or "weighted layer",
+            )
+        for inner in (each for body in bodies(node) for each in all_nodes(body)):
+            if inner.op_type in LAYER_OPS and not inner.domain:
+                reason = f"inside the body of {node.op} {node.name!r}, which is left as it is"
+                decisions[inner.name] = Decision(op=inner.op_type, precision="fp32", reason=reason)
+    return decisions
+
+
+def _objection(node: gs.Node, gates: Collection[str]) -> str | None:
+    layer = weighted(node)
+    if not can_be_int8(node):
+        return "has no constant float weight"
+    if layer is None:
+        return "multiplies two activations, as attention does: INT8 costs much accuracy here"
+    if node.op == "ConvTranspose" and layer.groups > 1:
+        return "grouped ConvTranspose: no weight axis lists its output channels"
+    if node.name in gates:
+        return "squeeze-and-excite gate: INT8 adds kernels and saves no work"
+    return None
+
+
+def _gate_layers(graph: Graph) -> set[str]:
+    """Layers on a branch that pools a tensor to a vector and multiplies it back in."""
+    found: set[str] = set()
+    for pool in graph.nodes:
+        if op_of(pool) not in GLOBAL_POOLS | {"AveragePool"}:
+            continue
+        node = pool
+        branch: list[str] = []
+        for _ in range(_GATE_LENGTH):
+            readers = [r for r in node.outputs[0].outputs if op_of(r) != "Shape"]
+            if not readers:
+                break
+            node = readers[-1]
+            if op_of(node) == "Mul" and any(tensor is pool.inputs[0] for tensor in node.inputs):
+                found.update(branch)
+                break
+            if op_of(node) in LAYER_OPS:
+                branch.append(node.name)
+    return found
+
+
+def overruled(
+    graph: Graph, decisions: Mapping[str, Decision], exclude: Sequence[str], include: Sequence[str]
+) -> dict[str, Decision]:
+    """Apply the user's patterns. `include` wins, so that it can make exceptions to `exclude`."""
+    result, nodes = dict(decisions), graph.by_name()
+    for pattern in exclude:
+        for name in _matches(pattern, decisions, "--exclude"):
+            result[name] = _pinned(result[name], "fp16", f"--exclude {pattern}")
+    for pattern in include:
+        names = _matches(pattern, decisions, "--include")
+        possible = [name for name in names if name in nodes and can_be_int8(nodes[name])]
+        if not possible:
+            raise InputError(
+                f"--include {pattern!r}: layer {names[0]!r} cannot be INT8 "
+                f"({decisions[names[0]].reason}). Drop the pattern."
+            )
+        for name in possible:
+            result[name] = _pinned(result[name], "int8", f"--include {pattern}")
+    return result
+
+
+def _pinned(decision: Decision, precision: str, reason: str) -> Decision:
+    return replace(decision, precision=precision, reason=reason, pinned=True, spared=False)
+
+
+def _matches(pattern: str, decisions: Mapping[str, Decision], flag: str) -> list[str]:
+    if pattern in decisions:  # a name may hold brackets
+        return [pattern]
+    names = [
+        name
+        for name, decision in decisions.items()
+        if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(decision.op, pattern)
+    ]
+    if names:
+        return names
+    known = [*dict.fromkeys(decision.op for decision in decisions.values()), *decisions]
+    word = pattern.strip("*").lower()
+    close = [name for name in known if word in name.lower()][:3]
+    close = close or difflib.get_close_matches(pattern, known, 3, 0.5) or known[:3]
+    hint = f" Did you mean {', '.join(map(repr, close))}?" if close else ""
+    raise InputError(
+        f"{flag} {pattern!r} matches the name or operator of no Conv, ConvTranspose, Gemm or "
+        f"MatMul.{hint}"
+    )
+
+
+def residual_branch(add: gs.Node, layers: Collection[str] | None = None) -> tuple[str, int] | None:
+    """For an Add that a convolution can fuse: that convolution, and the slot of the skip input."""
+    if op_of(add) != "Add" or any(map(is_constant, add.inputs)):
+        return None
+    left, right = add.inputs
+    if left is right or _is_broadcast(left, right):
+        return None
+    mains = [
+        (_depth(tensor), slot)
+        for slot, tensor in enumerate(add.inputs)
+        if made_by(tensor) == "Conv" and len(tensor.outputs) == 1
+    ]
+    if not mains:
+        return None
+    slot = max(mains)[1]
+    conv = add.inputs[slot].inputs[0].name
+    return (conv, 1 - slot) if layers is None or conv in layers else None
+
+
+def _is_broadcast(left: gs.Tensor, right: gs.Tensor) -> bool:
+    if left.shape is None or right.shape is None:
+        return bool({made_by(left), made_by(right)} & {"Unsqueeze", "Reshape"})
+    sizes = zip(left.shape[1:], right.shape[1:], strict=False)
+    return len(left.shape) != len(right.shape) or any((a == 1) != (b == 1) for a, b in sizes)
+
+
+def _depth(tensor: gs.Tensor) -> int:
+    """The length of the unbranched path that ends in `tensor`: a shortcut's is the shorter."""
+    depth = 0
+    while len(tensor.outputs) == 1 and (node := producer(tensor)) and node.inputs and depth < 8:
+        tensor, depth = node.inputs[0], depth + 1
+    return depth
+
+
+def residual_adds(graph: Graph, layers: Collection[str]) -> tuple[str, ...]:
+    """The residual Adds after `layers`, but for those that end the model and so stay float."""
+    chosen = set(layers)
+    return tuple(
+        node.name
+        for node in graph.nodes
+        if residual_branch(node, chosen) and not graph.is_output(node.outputs[0])
+    )
+
+
+def quantized_edges(graph: Graph, layers: Iterable[str], residuals: Iterable[str]) -> list[Edge]:
+    chosen, adds, edges = set(layers), set(residuals), []
+    for node in graph.nodes:
+        if node.name in chosen:
+            slots = [slot for slot in (0, 1) if not is_constant(node.inputs[slot])]
+        elif node.name in adds and (branch := residual_branch(node)):
+            slots = [branch[1]]
+        else:
+            continue
+        edges += [Edge(node.name, slot, node.inputs[slot].name) for slot in slots]
+    return edges
+
+
+def scale_groups(graph: Graph, tensors: Iterable[str]) -> list[tuple[str, ...]]:
+    """Partition `tensors`: those that Concat or MaxPool alone turn into another share its scale."""
+    known, home = graph.all_tensors(), {name: name for name in tensors}
+
+    def root(name: str) -> str:
+        while home[name] != name:
+            home[name] = home[home[name]]
+            name = home[name]
+        return name
+
+    for name in list(home):
+        stack, seen = [known[name]], set()
+        while stack:
+            node = producer(stack.pop())
+            if node is None or op_of(node) not in SHARE_SCALE or id(node) in seen:
+                continue
+            seen.add(id(node))
+            for tensor in node.inputs:
+                if tensor.name in home:
+                    home[root(tensor.name)] = root(name)
+                else:
+                    stack.append(tensor)
+    groups: dict[str, list[str]] = {}
+    for name in home:
+        groups.setdefault(root(name), []).append(name)
+    return [tuple(group) for group in groups.values()]
+
+
+def range_source(tensor: gs.Tensor, known: Collection[str]) -> str | None:
+    """`tensor` if it is in `known`, or else the nearest one there whose range holds for it."""
+    while tensor.name not in known:
+        node = producer(tensor)
+        if node is None or op_of(node) not in MOVES | {"MaxPool", "Relu", "Cast"}:
+            return None
+        tensor = node.inputs[0]
+    return str(tensor.name)
