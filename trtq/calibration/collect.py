@@ -1,0 +1,143 @@
+"""The streaming pass: each run is reduced to statistics and dropped."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtq.calibration.histogram import Histogram
+from trtq.calibration.survey import FloatModelError, blaming_the_model, element_count
+from trtq.graph.ir import Graph
+from trtq.graph.writer import Writer
+from trtq.progress import track
+from trtq.runtime.session import Session, in_order, worker_count
+from trtq.samples.store import Samples
+from trtq.signature import Array, Feed, Shape
+
+ADVICE = "Fewer --samples or --device cuda would shorten it."
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Per channel: the largest magnitude, and the sum of `count` values."""
+
+    largest: Array
+    total: Array
+    count: int
+
+    @staticmethod
+    def of(values: Array, axis: int | None) -> Channels:
+        rows = by_channel(values, axis)
+        largest = np.maximum(rows.max((0, 2), initial=0), -rows.min((0, 2), initial=0))
+        total = rows.sum((0, 2)).astype(np.float64)
+        return Channels(largest, total, rows.shape[0] * rows.shape[2])
+
+    def __add__(self, other: Channels) -> Channels:
+        largest = np.maximum(self.largest, other.largest)
+        return Channels(largest, self.total + other.total, self.count + other.count)
+
+    @property
+    def mean(self) -> Array:
+        return self.total / max(self.count, 1)
+
+
+def by_channel(values: Array, axis: int | None) -> Array:
+    """A view as [before, channel, after]. With no axis, everything is one channel."""
+    if axis is None:
+        return values.reshape(1, 1, -1)
+    shape, axis = values.shape, axis % values.ndim
+    return values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+
+@dataclass
+class Statistics:
+    """`halves` holds the channels of alternate runs apart, to fit on one and check on the other."""
+
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    peaks: dict[str, float] = field(default_factory=dict)
+    halves: tuple[dict[str, Channels], dict[str, Channels]] = field(
+        default_factory=lambda: ({}, {})
+    )
+
+    def absorb(self, other: Statistics) -> None:
+        for name, histogram in other.histograms.items():
+            own = self.histograms.get(name)
+            self.histograms[name] = histogram if own is None else own + histogram
+        for name, peak in other.peaks.items():
+            self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
+        for mine, theirs in zip(self.halves, other.halves, strict=True):
+            for name, channels in theirs.items():
+                mine[name] = mine[name] + channels if name in mine else channels
+
+
+def collect(
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    shapes: Mapping[str, Shape],
+    *,
+    tensors: Collection[str],
+    watched: Collection[str] = (),
+    axes: Mapping[str, int | None] | None = None,
+    device: str = "cpu",
+) -> Statistics:
+    """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`."""
+    probe, extremes = _instrumented(graph, tensors, set(watched) - set(tensors))
+    workers = worker_count(4 * element_count(shapes, tensors), device)
+    session = Session(probe, device, fuse=True, workers=workers)
+
+    def reduce(job: tuple[int, Feed]) -> Statistics:
+        position, feed = job
+        with blaming_the_model(feed):
+            results = session(feed)
+        found = Statistics()
+        for name, (highest, lowest) in extremes.items():
+            found.peaks[name] = float(np.fmax(0, np.fmax(results[highest], -results[lowest])))
+        for name in tensors:
+            values = results.pop(name)
+            found.histograms[name] = histogram = _histogram(name, values)
+            found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
+            if axes and name in axes:
+                finite = (
+                    np.nan_to_num(values, posinf=0, neginf=0) if histogram.has_infinity else values
+                )
+                found.halves[position % 2][name] = Channels.of(finite, axes[name])
+        return found
+
+    statistics = Statistics()
+    results = in_order(reduce, enumerate(samples.feeds(runs)), workers)
+    for found in track(results, "Calibrating", len(runs), ADVICE):
+        statistics.absorb(found)
+    return statistics
+
+
+def _histogram(name: str, values: Array) -> Histogram:
+    try:
+        return Histogram.of(values)
+    except ValueError:
+        raise FloatModelError(
+            f"the float model itself produces NaN on this data, in tensor {name!r}, before any "
+            "quantization. Check the data's range and preprocessing, and the model's weights."
+        ) from None
+
+
+def _instrumented(
+    graph: Graph, tensors: Collection[str], watched: Collection[str]
+) -> tuple[Graph, dict[str, tuple[str, str]]]:
+    """Watched tensors are reduced as soon as they exist, so that they need not stay in memory."""
+    probe = graph.clone()
+    known, write = probe.all_tensors(), Writer(probe, "peak")
+    nodes, probe.nodes, extremes = probe.nodes, [], {}
+    for node in (None, *nodes):
+        probe.nodes += [] if node is None else [node]
+        for tensor in probe.inputs if node is None else node.outputs:
+            if tensor.name in watched:
+                ends = (write(op, tensor, keepdims=0) for op in ("ReduceMax", "ReduceMin"))
+                extremes[tensor.name] = tuple(ends)
+    probe.outputs = [known[name] for name in tensors]
+    probe.outputs += [end for ends in extremes.values() for end in ends]
+    probe.outputs = probe.outputs or [known[tensor.name] for tensor in graph.outputs]
+    return probe.tidy(), {name: (high.name, low.name) for name, (high, low) in extremes.items()}
