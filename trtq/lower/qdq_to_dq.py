@@ -1,0 +1,69 @@
+"""Fold each weight's Q node into an integer constant, leaving its DQ.
+
+The codes are computed as ONNX Runtime computes them, along the node's own `axis`, so the result
+matches the unfolded graph bit for bit. An axis that disagrees with the number of scales, or with
+the layer that reads the weight, is an error: TensorRT would accept it and run the layer in float.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.errors import CheckError
+from trtq.graph.constants import derive, is_constant
+from trtq.graph.convert import rewrite_bodies
+from trtq.graph.ir import Graph
+from trtq.graph.passes.fold_constants import evaluate_node, fold_constants
+from trtq.lower.scales import quantized
+from trtq.placement.quantizers import Quantizer, axis_problem, is_dq, is_q
+
+
+def fold_everywhere(graph: Graph) -> int:
+    """In any tool's model: in subgraphs too, and behind whatever computes a weight or a scale."""
+    fold_constants(graph, feeding=lambda node: is_q(node) or is_dq(node))
+    return fold_weight_quantizers(graph) + rewrite_bodies(graph, fold_everywhere)
+
+
+def fold_weight_quantizers(graph: Graph) -> int:
+    """Returns how many were folded. The weights and scales must be constants already."""
+    weights = [
+        Quantizer(node)
+        for node in graph.nodes
+        if (is_q(node) or is_dq(node)) and Quantizer(node).constant is not None
+    ]
+    for quantizer in weights:
+        if problem := axis_problem(quantizer, quantizer.weight_shape):
+            raise CheckError(
+                f"{quantizer.node.op} {quantizer.node.name!r}: {problem}. Quantize the weight "
+                "along the axis needed; `trtq quantize` repairs such a model."
+            )
+    folded = 0
+    for quantizer in weights:
+        node = quantizer.node
+        foldable = is_q(node) and all(is_constant(t) for t in node.inputs if t.name)
+        if foldable and (codes := _codes(graph, quantizer)) is not None:
+            graph.replace(node.outputs[0], codes)
+            folded += 1
+    graph.tidy()
+    return folded
+
+
+def _codes(graph: Graph, quantizer: Quantizer) -> gs.Constant | None:
+    node, dtype = quantizer.node, quantizer.code_type
+    weight, scale, zero = node.inputs[0], quantizer.scale, quantizer.zero
+    name = graph.fresh(f"{weight.name}/{dtype}")
+    if dtype.kind not in "iu" or scale is None or zero is None:
+        return None  # FP8 and 4-bit weights are left for TensorRT to fold
+    if quantizer.is_blocked or weight.dtype != np.float32:
+        return next((gs.Constant(name, codes) for codes in evaluate_node(graph, node)), None)
+    rank = len(weight.shape)
+    change = functools.partial(
+        quantized,
+        scale=quantizer.shaped(scale, rank),
+        zero=quantizer.shaped(zero, rank),
+        dtype=dtype.type,
+    )
+    return derive(name, weight, change, dtype=dtype)
