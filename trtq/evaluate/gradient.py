@@ -1,0 +1,181 @@
+"""How much an error in each tensor matters to the outputs, for all tensors in one pass.
+
+Project the outputs on a random direction and differentiate: g = d(r . y) / dx. An error e in x
+then adds about sum(g**2 * e**2) to the outputs' noise. The outputs are weighted so that this is a
+fraction of their signal. Trying layers one at a time would cost a pass for each.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
+
+from trtq.calibration.collect import ADVICE
+from trtq.calibration.survey import element_count
+from trtq.evaluate.derivatives import Step, derivative
+from trtq.evaluate.targets import label_parts
+from trtq.graph.ir import Graph, op_of
+from trtq.graph.layers import weighted
+from trtq.graph.writer import PRIME_PERIOD, Writer
+from trtq.placement.operators import READ_ONLY_SHAPE
+from trtq.placement.rules import Edge
+from trtq.progress import log, track
+from trtq.runtime.onnx import RunError
+from trtq.runtime.session import Session, in_order, worker_count
+from trtq.samples.store import Samples
+from trtq.signature import Array, Feed, Shape
+
+_MOST_RUNS = 32
+_MOST_ELEMENTS = 350e6  # of activations, over all runs
+R = TypeVar("R")
+
+
+@dataclass
+class Gradients:
+    """One run's worth. A tensor that no output depends on has no gradient."""
+
+    values: Feed = field(default_factory=dict)  # each tensor on an edge
+    slopes: Feed = field(default_factory=dict)  # its gradient, through those edges alone
+    edges: dict[Edge, float] = field(default_factory=dict)  # sum(g**2) through each
+    squares: Feed = field(default_factory=dict)  # by layer, as [row, output channel]: sum(g**2)
+    sums: Feed = field(default_factory=dict)  # likewise: sum(g)
+
+
+def probe_runs(
+    runs: Sequence[int], shapes: Mapping[str, Shape], edges: Sequence[Edge]
+) -> list[int]:
+    """The first few of `runs`: fewer where each is large, since its errors then average out."""
+    size = element_count(shapes, {edge.tensor for edge in edges})
+    return list(runs[: max(4, min(_MOST_RUNS, int(_MOST_ELEMENTS / max(size, 1)) // 2 * 2))])
+
+
+def map_gradients(
+    reduce: Callable[[int, Gradients], R],
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    *,
+    shapes: Mapping[str, Shape],
+    weights: Mapping[str, Array],
+    edges: Sequence[Edge],
+    device: str = "cpu",
+) -> Iterator[R]:
+    """Yield `reduce(position, gradients)` for each run. `weights` are a `Judge`'s."""
+    workers = worker_count(16 * element_count(shapes, {edge.tensor for edge in edges}), device)
+    done = 0
+    for exact in (True, False):
+        backward = _Backward(graph.clone(), shapes, weights, edges, exact)
+        try:
+            session = Session(backward.graph, device, fuse=True, workers=workers)
+
+            def work(job: tuple[int, Feed], run: Session = session, b: _Backward = backward) -> R:
+                position, feed = job
+                return reduce(position, b.read(run(feed | {b.seed.name: np.array(position)})))
+
+            jobs = zip(itertools.count(done), samples.feeds(runs[done:]))
+            results = in_order(work, jobs, workers)
+            for result in track(results, "Weighing each layer's error", len(runs) - done, ADVICE):
+                done += 1
+                yield result
+            return
+        except RunError as error:
+            log.debug("gradients failed, so errors are weighed more coarsely: %s", error)
+            session = None
+
+
+class _Backward:
+    """Extends `graph` by its own backward pass."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[str, Shape],
+        weights: Mapping[str, Array],
+        edges: Sequence[Edge],
+        exact: bool,
+    ) -> None:
+        self.graph, self._shapes, self._write = graph, shapes, Writer(graph, "gradient")
+        self.seed = gs.Variable(graph.fresh("seed"), np.dtype(np.int64), ())
+        self._signs = np.random.default_rng(0).choice([-1.0, 1.0], PRIME_PERIOD)
+        self._draws = 0
+        self._edges = {(edge.node, edge.slot): edge for edge in edges}
+        self._names: dict[str, dict[str | Edge, str]] = {name: {} for name in vars(Gradients())}
+        forward, known = list(graph.nodes), graph.all_tensors()
+        graph.inputs.append(self.seed)
+        graph.outputs = []
+        tensors = dict.fromkeys(edge.tensor for edge in edges)
+        for name in tensors:
+            self._expose("values", name, known[name])
+
+        pending = {name: [self._direction(known[name], weights[name])] for name in weights}
+        through_edges: dict[str, list[tuple[Edge, gs.Tensor]]] = {}
+        needed = _downstream(forward, tensors)
+        for node in reversed(forward):
+            gradients = [self._total(pending.pop(tensor.name, [])) for tensor in node.outputs]
+            if not any(gradients):
+                continue
+            if gradients[0] and any((node.name, slot) in self._edges for slot in (0, 1)):
+                self._reduce_layer(node, gradients[0])
+            for slot, tensor in enumerate(node.inputs):
+                if tensor.name in needed and self._is_differentiable(tensor):
+                    step = Step(self._write, shapes, self._noise_like, node, slot, gradients)
+                    gradient = derivative(step, exact=exact)
+                    pending.setdefault(tensor.name, []).append(gradient)
+                    if edge := self._edges.get((node.name, slot)):
+                        through_edges.setdefault(tensor.name, []).append((edge, gradient))
+                        self._expose("edges", edge, self._write("ReduceSumSquare", gradient))
+        for name, parts in through_edges.items():
+            self._expose("slopes", name, self._total([gradient for _, gradient in parts]))
+        graph.tidy()
+
+    def read(self, results: Feed) -> Gradients:
+        found = {
+            kind: {key: results[name] for key, name in names.items()}
+            for kind, names in self._names.items()
+        }
+        found["edges"] = {edge: total.item() for edge, total in found["edges"].items()}
+        return Gradients(**found)  # type: ignore[arg-type]
+
+    def _is_differentiable(self, tensor: gs.Tensor) -> bool:
+        return tensor.name in self._shapes and tensor.dtype == np.float32
+
+    def _expose(self, kind: str, key: str | Edge, tensor: gs.Tensor) -> None:
+        self._names[kind][key] = tensor.name
+        self.graph.outputs.append(tensor)
+
+    def _total(self, parts: list[gs.Tensor]) -> gs.Tensor | None:
+        return self._write("Sum", *parts) if len(parts) > 1 else next(iter(parts), None)
+
+    def _noise_like(self, tensor: gs.Tensor) -> gs.Tensor:
+        self._draws += 1
+        start = self._write("Add", self._write("Mul", self.seed, 7919), self._draws * 104729)
+        return self._write.repeated(self._signs, self._write("Shape", tensor), start)
+
+    def _direction(self, tensor: gs.Tensor, weights: Array) -> gs.Tensor:
+        write, parts = self._write, label_parts(self.graph, tensor)
+        index = write("Cast", parts[0], to=TensorProto.INT64) if parts else 0
+        return write("Mul", self._noise_like(tensor), write("Gather", weights, index))
+
+    def _reduce_layer(self, node: gs.Node, gradient: gs.Tensor) -> None:
+        if (layer := weighted(node)) and layer.is_plain:
+            rank = len(self._shapes[node.outputs[0].name])
+            rows = self._write("Flatten", gradient, axis=2 if layer.is_convolution else rank - 1)
+            axes = self._write.ints(1 if layer.is_convolution else 0)
+            for kind, op in ("squares", "ReduceSumSquare"), ("sums", "ReduceSum"):
+                reduced = self._write(op, rows, axes)
+                shape = self._write.ints(-1, layer.output_channels)
+                self._expose(kind, node.name, self._write("Reshape", reduced, shape))
+
+
+def _downstream(nodes: Sequence[gs.Node], tensors: Collection[str]) -> set[str]:
+    reached = set(tensors)
+    for node in nodes:
+        if op_of(node) not in READ_ONLY_SHAPE and any(t.name in reached for t in node.inputs):
+            reached.update(tensor.name for tensor in node.outputs if tensor.name)
+    return reached

@@ -1,0 +1,104 @@
+"""Rank the layers of any tool's quantized model by the output noise that each causes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.calibration.collect import by_channel
+from trtq.calibration.survey import survey
+from trtq.evaluate.gradient import Gradients, map_gradients, probe_runs
+from trtq.graph.ir import Graph, op_of, producer
+from trtq.graph.layers import LAYER_OPS, Weighted, weighted
+from trtq.graph.passes.widen_floats import widen_floats
+from trtq.graph.types import infer_types
+from trtq.placement.rules import Edge
+from trtq.requantize.strip import WeightGrid, regularize, strip
+from trtq.samples.store import Samples
+from trtq.signature import Array
+
+
+def layer_noise(
+    quantized: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    weights: Mapping[str, Array],
+    device: str,
+) -> dict[str, float]:
+    """By layer: the noise of its weight, of its inputs, and of rounded results that no other layer
+    reads. `weights` are a `Judge`'s."""
+    graph = quantized.clone()
+    widen_floats(graph)
+    infer_types(graph)
+    regularize(graph)
+    found = strip(graph, lambda _: True)
+    known, shapes = graph.all_tensors(), survey(graph, samples[runs[0]], device)
+    grids = {name: grid for name, grid in found.activations.items() if name in known}
+    edges = [
+        Edge(node.name, slot, tensor.name)
+        for node in graph.nodes
+        for slot, tensor in enumerate(node.inputs)
+        if tensor.name in grids
+    ]
+    nodes = graph.by_name()
+    owners = {
+        edge: edge.node
+        if op_of(nodes[edge.node]) in LAYER_OPS
+        else _layer_before(known[edge.tensor])
+        for edge in edges
+    }
+    errors = {
+        layer.node.name: (layer, _weight_error(layer, found.weights[layer.weight.name]))
+        for layer in filter(None, map(weighted, graph.nodes))
+        if layer.is_plain and layer.weight.name in found.weights and layer.data.name in grids
+    }
+
+    def reduce(_: int, run: Gradients) -> dict[str, float]:
+        noise: dict[str, float] = defaultdict(float)
+        totals: dict[str, float] = defaultdict(float)
+        for edge, share in run.edges.items():
+            totals[edge.tensor] += share
+        rounding = {
+            name: float(
+                np.square(g * (grids[name].rounded(run.values[name]) - run.values[name])).sum()
+            )
+            for name, g in run.slopes.items()
+        }
+        for edge, share in run.edges.items():
+            noise[owners[edge]] += rounding[edge.tensor] * share / (totals[edge.tensor] or 1)
+        for name in errors.keys() & run.squares.keys():
+            layer, error = errors[name]
+            rows = by_channel(run.values[layer.data.name], layer.channel_axis)
+            power = np.square(rows).sum((0, 2)) / max(rows[:, 0].size, 1)
+            spread = np.einsum("goi,gi->go", error, power.reshape(layer.groups, -1)).ravel()
+            noise[name] += float((spread * run.squares[name].sum(0)).sum())
+        return noise
+
+    runs, judged = probe_runs(runs, shapes, edges), {n: w for n, w in weights.items() if n in known}
+    if not (edges and judged):
+        return {}
+    total: dict[str, float] = defaultdict(float)
+    for noise in map_gradients(
+        reduce, graph, samples, runs, shapes=shapes, weights=judged, edges=edges, device=device
+    ):
+        for name, value in noise.items():
+            total[name] += value
+    return {name: value / len(runs) for name, value in total.items() if name}
+
+
+def _layer_before(tensor: gs.Tensor) -> str:
+    while (node := producer(tensor)) is not None and op_of(node) not in LAYER_OPS:
+        tensor = next((each for each in node.inputs if each.inputs), None) or gs.Variable.empty()
+    return "" if node is None else str(node.name)
+
+
+def _weight_error(layer: Weighted, grid: WeightGrid) -> Array:
+    """Squared, as [group, output, input]. Where only codes are left, as expected of their step."""
+    weight = layer.weight.values
+    error = np.square(grid.rounded(weight) - weight)
+    expected = np.broadcast_to(np.nan_to_num(grid.scale, posinf=0) ** 2 / 12, weight.shape)
+    squared = error if error.sum() > 1e-3 * expected.sum() else expected
+    return np.asarray(layer.kernels(squared).sum(3))

@@ -1,0 +1,97 @@
+"""For each channel of each quantized tensor: how often each magnitude occurs, and how much an
+error there matters. Every later choice of recovery is made from these tables, with no more passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trtq.calibration.collect import by_channel
+from trtq.evaluate.gradient import Gradients, map_gradients
+from trtq.graph.ir import Graph
+from trtq.placement.rules import Edge
+from trtq.samples.store import Samples
+from trtq.signature import Array, Shape
+
+BINS = 48
+# Bin b holds magnitudes up to (b / 47)**2 of the channel's largest: fine at both ends.
+CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
+_CHUNK = 1 << 17
+
+
+@dataclass
+class Probe:
+    """Sums over `runs`. Tables are [channel, bin], kept apart for alternate runs."""
+
+    runs: int = 0
+    counts: dict[tuple[str, int], Array] = field(default_factory=dict)
+    weights: dict[tuple[str, int], Array] = field(default_factory=dict)  # sum(g**2)
+    drift: dict[str, Array] = field(default_factory=dict)  # a run's mean minus the mean, squared
+    edges: dict[Edge, Any] = field(default_factory=dict)
+    squares: dict[str, Array] = field(default_factory=dict)  # by layer and output: sum(g**2)
+    coherent: dict[str, Array] = field(default_factory=dict)  # likewise: sum(g)**2
+
+    def absorb(self, other: Probe) -> None:
+        self.runs += other.runs
+        for name, theirs in vars(other).items():
+            mine = vars(self)[name]
+            for key, value in theirs.items() if name != "runs" else ():
+                finite = np.nan_to_num(value, posinf=0)
+                mine[key] = mine[key] + finite if key in mine else finite
+
+
+def run_probe(
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    *,
+    shapes: Mapping[str, Shape],
+    weights: Mapping[str, Array],
+    edges: Sequence[Edge],
+    axes: Mapping[str, int | None],
+    largest: Mapping[str, Array],
+    means: Mapping[str, Array],
+    device: str,
+) -> Probe:
+    def reduce(position: int, found: Gradients) -> Probe:
+        probe = Probe(1, edges=found.edges)
+        with np.errstate(all="ignore"):
+            for name in list(found.slopes):
+                x, g = (
+                    by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes)
+                )
+                key = name, position % 2
+                probe.counts[key], probe.weights[key] = _tables(x, g, largest[name])
+                probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
+            probe.squares = {name: rows.sum(0) for name, rows in found.squares.items()}
+            probe.coherent = {name: (rows**2).sum(0) for name, rows in found.sums.items()}
+        return probe
+
+    total = Probe()
+    for probe in map_gradients(
+        reduce, graph, samples, runs, shapes=shapes, weights=weights, edges=edges, device=device
+    ):
+        total.absorb(probe)
+    return total
+
+
+def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:
+    channels = x.shape[1]
+    counts, weights = np.zeros((2, channels, BINS), np.float32)
+    stretch = ((BINS - 1) ** 2 / np.maximum(largest, 1e-30)).astype(np.float32)[:, None]
+    step = max(1, _CHUNK * channels // max(x.size, 1)) if x.shape[2] > 1 else channels
+    for start in range(0, channels, step):
+        part = slice(start, start + step)
+        bins = np.abs(x[:, part])
+        bins *= stretch[part]
+        np.ceil(np.sqrt(bins, out=bins), out=bins)
+        np.fmin(bins, BINS - 1, out=bins)
+        bins += np.arange(bins.shape[1], dtype=np.float32)[:, None] * BINS
+        index, size = bins.astype(np.intp).ravel(), bins.shape[1] * BINS
+        counts[part] = np.bincount(index, None, size).reshape(-1, BINS)
+        weights[part] = np.bincount(index, np.square(g[:, part]).ravel(), size).reshape(-1, BINS)
+    return counts, weights

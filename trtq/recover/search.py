@@ -1,0 +1,73 @@
+"""Which layers stay FP16: a few that are cheap and harmful, or as many as a target needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from trtq.plan import Plan
+
+GOOD_ENOUGH_DB = 35.0
+WORTHWHILE_DB = 2.0
+MOST_LAYERS = 6
+MOST_MACS = 0.03
+_CANDIDATES = 16
+_LEAST_SHARE = 0.04  # of the remaining noise, for a layer to be worth giving up
+_MOST_TRIALS = 10
+
+
+def ranked(plan: Plan) -> list[str]:
+    """The INT8 layers that a search may move, by the noise that they cause per unit of work."""
+    free = {name: d for name, d in plan.layers.items() if d.is_int8 and not d.pinned}
+    overhead = 0.001 * sum(d.macs or 0 for d in plan.layers.values()) + 1  # a layer's reformatting
+    return sorted(free, key=lambda n: -(free[n].noise or 0) / ((free[n].macs or 0) + overhead))
+
+
+def cheap_and_harmful(plan: Plan, other_noise: float) -> list[str]:
+    """The handful of layers within the budget whose noise is greatest, if that is worth having.
+
+    `other_noise` is predicted noise that no layer answers for.
+    """
+    noise = {name: plan.layers[name].noise or 0.0 for name in plan.int8_layers}
+    macs = {name: decision.macs or 0 for name, decision in plan.layers.items()}
+    budget, total = MOST_MACS * sum(macs.values()), sum(noise.values()) + other_noise
+    affordable = [name for name in ranked(plan) if macs[name] <= budget and noise[name]]
+    candidates = sorted(affordable, key=lambda name: -noise[name])[:_CANDIDATES]
+    choices = (
+        choice
+        for count in range(MOST_LAYERS + 1)
+        for choice in itertools.combinations(candidates, count)
+        if sum(macs[name] for name in choice) <= budget
+    )
+    best = max(choices, key=lambda choice: sum(noise[name] for name in choice))
+    left = total - sum(noise[name] for name in best)
+    return [name for name in best if noise[name] > _LEAST_SHARE * left]
+
+
+def fewest_to_move(
+    noises: list[float], shortfall: Callable[[int], float], start: float
+) -> int | None:
+    """How many of the ranked layers must move for `shortfall(count)` to reach 0 or less.
+
+    `shortfall` is in dB of noise, and `start` is its value with none moved. Trials are guessed from
+    the layers' predicted `noises`, so that a deep model needs no more of them than a shallow one.
+    Returns None if moving all is not enough.
+    """
+    remaining = np.append(np.cumsum(noises[::-1])[::-1], 0.0)
+    levels = 10 * np.log10(remaining + max(remaining[0], 1e-30) * 1e-12)
+    failing, passing, latest, gap = 0, len(noises) + 1, 0, start
+    for trial in itertools.count():
+        known = passing <= len(noises)
+        if passing - failing <= 1 or (known and trial >= _MOST_TRIALS):
+            break
+        guess = int(np.searchsorted(-levels, gap - levels[latest]))
+        if trial >= 3 and trial % 2:  # the predictions are off
+            guess = (failing + passing) // 2
+        latest = min(max(guess, failing + 1), passing - 1)
+        gap = shortfall(latest)
+        failing, passing = (failing, latest) if gap <= 0 else (latest, passing)
+        if -0.25 < gap <= 0:
+            break
+    return passing if passing <= len(noises) else None
