@@ -1,0 +1,81 @@
+"""Undo dynamic quantization, whose activation scales are computed on each run.
+
+    DynamicQuantizeLinear(x) -> MatMulInteger or ConvInteger -> Cast -> Mul(x_scale * w_scale)
+
+becomes the float layer on `x`, with the weight that the codes stand for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.graph.constants import along, derive, is_constant
+from trtq.graph.ir import Graph, constant_at, constant_slot, made_by, op_of, producer
+from trtq.graph.passes.fold_constants import fold_constants
+from trtq.graph.types import infer_types
+from trtq.graph.writer import Writer
+from trtq.placement.quantizers import Quantizer, is_dq, is_q
+from trtq.requantize.strip import real_weight
+
+_FLOAT_OPS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
+
+
+def undo_dynamic_quantization(graph: Graph) -> bool:
+    """Returns whether there was any. Constant tables behind a DQ become float too."""
+    if not any(op_of(node) == "DynamicQuantizeLinear" for node in graph.nodes):
+        return False
+    fold_constants(graph)
+    for node in list(graph.nodes):
+        if op_of(node) in _FLOAT_OPS:
+            _undo_layer(graph, node)
+        elif is_dq(node) and made_by(node.inputs[0]) == "DynamicQuantizeLinear":
+            graph.replace(node.outputs[0], node.inputs[0].inputs[0].inputs[0])
+    if not any(map(is_q, graph.nodes)):
+        for node in filter(is_dq, list(graph.nodes)):
+            _undo_table(graph, node)
+    infer_types(graph.tidy())
+    return True
+
+
+def _undo_layer(graph: Graph, node: gs.Node) -> None:
+    """The Mul by both scales stays where it is, with the activation's scale taken out of it."""
+    source, codes = producer(node.inputs[0]), node.inputs[1]
+    cast = graph.sole_reader(node.outputs[0])
+    product: Any = graph.sole_reader(cast.outputs[0]) if op_of(cast) == "Cast" else None
+    if (
+        op_of(source) != "DynamicQuantizeLinear"
+        or op_of(product) != "Mul"
+        or not is_constant(codes)
+    ):
+        return
+    scales = producer(next(t for t in product.inputs if t is not cast.outputs[0]))
+    if op_of(scales) != "Mul" or (slot := constant_slot(scales)) is None:
+        return
+    axis, rank = (0 if node.op == "ConvInteger" else -1), len(codes.shape)
+    zero = constant_at(node, 3)
+    shift = along(np.ravel(0 if zero is None else zero).astype(np.float32), axis, rank)
+    scale = along(scales.inputs[slot].values.ravel(), axis, rank)
+    weight = derive(
+        graph.fresh(codes.name), codes, lambda w: (w - shift) * scale, dtype=scale.dtype
+    )
+    graph.add_node(
+        _FLOAT_OPS[node.op], [source.inputs[0], weight], [product.outputs.pop()], **node.attrs
+    )
+    graph.nodes[-1].name = node.name
+
+
+def _undo_table(graph: Graph, node: gs.Node) -> None:
+    """An embedding is gathered as codes and dequantized after."""
+    quantizer, gather = Quantizer(node), producer(node.inputs[0])
+    if quantizer.scale is None or quantizer.zero is None:
+        return
+    if quantizer.constant is not None:
+        graph.replace(node.outputs[0], real_weight(graph, quantizer))
+    elif op_of(gather) == "Gather" and is_constant(gather.inputs[0]) and quantizer.scale.size == 1:
+        node.inputs[0] = gather.inputs[0]
+        table = real_weight(graph, quantizer)
+        rows = Writer(graph, gather.name)("Gather", table, gather.inputs[1], **gather.attrs)
+        graph.replace(node.outputs[0], rows)

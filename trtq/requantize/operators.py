@@ -1,0 +1,71 @@
+"""QLinearConv and its kin, rewritten as DQ, a float operator and Q."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.graph.constants import is_constant
+from trtq.graph.ir import Graph, bodies, given
+from trtq.graph.protos import all_nodes
+from trtq.graph.writer import Writer
+from trtq.placement.operators import is_integer_operator
+
+_BINARY = ("Conv", "MatMul", "Add", "Mul")
+_UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool")
+
+
+def is_quantized(graph: Graph) -> bool:
+    inner = (n.op_type for node in graph.nodes for body in bodies(node) for n in all_nodes(body))
+    return any(
+        op in ("QuantizeLinear", "DequantizeLinear") or is_integer_operator(op)
+        for op in (*(node.op for node in graph.nodes), *inner)
+    )
+
+
+def expand_integer_operators(graph: Graph) -> int:
+    """Constants must be folded. An operator that is not known here stays, for `check` to name."""
+    count = 0
+    for node in list(graph.nodes):
+        if is_integer_operator(node.op) and (result := _expand(Writer(graph, node.name), node)):
+            original = node.outputs.pop()
+            result.inputs[0].outputs = [original]
+            count += 1
+    graph.tidy()
+    return count
+
+
+def _expand(write: Writer, node: gs.Node) -> gs.Variable | None:
+    op = "Gemm" if node.op == "QGemm" else node.op.removeprefix("QLinear")
+    attrs = {k: v for k, v in node.attrs.items() if k not in ("channels_last", "opset")}
+    if node.attrs.get("channels_last"):
+        return None
+
+    def real(slot: int, axis: int = 0) -> gs.Variable:
+        return write("DequantizeLinear", *node.inputs[slot : slot + 3], axis=axis)
+
+    operands: list[Any]
+    if op in (*_BINARY, "Gemm"):
+        axis = {"Conv": 0, "Gemm": 1 - attrs.get("transB", 0)}.get(op, -1)
+        operands, output = [real(0), real(3, axis)], 7 if op == "Gemm" else 6
+        bias = given(node, 6 if op == "Gemm" else 8)
+        if bias is not None:
+            if not all(is_constant(t) for t in (bias, node.inputs[1], node.inputs[4])):
+                return None
+            scale = node.inputs[1].values * node.inputs[4].values * attrs.get("alpha", 1.0)
+            operands.append(np.asarray(bias.values * scale, node.inputs[1].dtype))
+    elif op in _UNARY:
+        operands, output = [real(0)], 3
+    elif op == "Concat":
+        operands, output = [real(slot) for slot in range(2, len(node.inputs), 3)], 0
+    elif op == "Where":
+        operands, output = [node.inputs[0], real(1), real(4)], 7
+    else:
+        return None
+    result = write(op, *operands, **attrs)
+    result.inputs[0].name = node.name
+    if given(node, output) is None:
+        return result
+    return write("QuantizeLinear", result, *node.inputs[output : output + 2])

@@ -1,0 +1,179 @@
+"""Make another tool's quantization sound for TensorRT. Sound pairs stay as they are.
+
+An unsound pair is taken out, and a symmetric one goes where TensorRT wants it: before a layer with
+a quantized weight, and on a residual input. Weights keep their trained scales wherever those lie
+along the right axis around zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.calibration.histogram import Histogram
+from trtq.calibration.thresholds import CLIP_PENALTY, LEVELS, squared_errors, threshold
+from trtq.graph.constants import is_constant
+from trtq.graph.ir import Graph, op_of
+from trtq.graph.layers import LAYER_OPS, weight_axis
+from trtq.graph.passes.fold_constants import fold_constants
+from trtq.lower.qdq import add_pair
+from trtq.lower.scales import channel_peaks, scales_for
+from trtq.placement.check import dequantizer_of, quantizer_problems
+from trtq.placement.precision import FP16_TINY
+from trtq.placement.quantizers import Quantizer, is_dq
+from trtq.placement.rules import quantized_edges, range_source, residual_adds
+from trtq.requantize.strip import Grid, Stripped, WeightGrid, regularize, strip
+from trtq.signature import Array
+
+Observe = Callable[[Graph, Sequence[str]], Mapping[str, Histogram]]
+_MENDED_WARNINGS = ("activation-scale-shape", "axis-omitted")
+
+
+def repair(graph: Graph, target: str, observe: Observe | None = None) -> tuple[str, ...]:
+    """Returns what was done. `observe` measures tensors of a float graph on real samples."""
+    expanded = regularize(graph)
+
+    def is_unsound(each: Quantizer) -> bool:
+        pair = [each] + [Quantizer(each.q)] * (is_dq(each.node) and each.q is not None)
+        pair += [Quantizer(reader) for reader in each.node.outputs[0].outputs if is_dq(reader)]
+        return any(
+            severity == "error" or rule in _MENDED_WARNINGS
+            for member in pair
+            for severity, rule, _, _ in quantizer_problems(member, graph.opset, target)
+        )
+
+    found = strip(graph, is_unsound)
+    kept, refitted = _restore_weights(graph, found, target)
+    moved = _restore_activations(graph, found, observe)
+    fold_constants(graph)
+    counts = (
+        (expanded, "integer operators written as Q/DQ"),
+        (moved, "activation ranges made symmetric INT8"),
+        (found.clips, "Relu or Clip nodes restored"),
+        (found.biases, "INT32 biases made float"),
+        (kept, "weights rewritten with their trained scales"),
+        (refitted, "weights given new scales, as their axis, zero point or scale was wrong"),
+    )
+    notes = tuple(f"{count} {what}" for count, what in counts if count)
+    return notes or ("unusable Q/DQ removed",) * bool(found.activations or found.weights)
+
+
+def _restore_weights(graph: Graph, found: Stripped, target: str) -> tuple[int, int]:
+    kept = refitted = 0
+    for node in [node for node in graph.nodes if op_of(node) in LAYER_OPS]:
+        for slot in (0, 1):
+            weight, order = _untransposed(node.inputs[slot])
+            grid = found.weights.get(weight.name)
+            if grid is None or not _has_range(node.inputs[1 - slot], found):
+                continue
+            stored = weight
+            if order is not None:
+                values = np.ascontiguousarray(weight.values.transpose(order))
+                weight = graph.constant(weight.name, values)
+            axis = weight_axis(node, slot, len(weight.shape))
+            if axis is not None and (
+                weight.shape[axis] == 1 or (target == "trt8" and node.op == "ConvTranspose")
+            ):
+                axis = None
+            own = axis if order is None or axis is None else order[axis]
+            peaks = channel_peaks(weight.values.astype(np.float32), axis)
+            scale = _trained_scale(grid, own, peaks, weight.dtype)
+            kept, refitted = kept + (scale is not None), refitted + (scale is None)
+            if scale is None:  # start from the values that the model computed with
+                values = grid.rounded(stored.values)
+                values = values if order is None else values.transpose(order)
+                weight = graph.constant(weight.name, np.ascontiguousarray(values), weight.dtype)
+                scale = _usable(scales_for(channel_peaks(values, axis)), weight.dtype)
+            node.inputs[slot] = add_pair(graph, weight, scale, axis)
+    graph.tidy()
+    return kept, refitted
+
+
+def _untransposed(tensor: gs.Tensor) -> tuple[gs.Tensor, list[int] | None]:
+    node = tensor.inputs[0] if tensor.inputs else None
+    if node is not None and op_of(node) == "Transpose" and is_constant(weight := node.inputs[0]):
+        return weight, list(node.attrs.get("perm", range(len(weight.shape))[::-1]))
+    return tensor, None
+
+
+def _has_range(tensor: gs.Tensor, found: Stripped) -> bool:
+    return bool(dequantizer_of(tensor) or range_source(tensor, found.activations))
+
+
+def _usable(scale: Array, dtype: np.dtype[np.generic]) -> Array:
+    return np.asarray(np.maximum(scale, FP16_TINY) if dtype == np.float16 else scale)
+
+
+def _trained_scale(
+    grid: WeightGrid, axis: int | None, peaks: Array, dtype: np.dtype[np.generic]
+) -> Array | None:
+    """The trained scales, if every code still fits INT8 once the zero point is taken off."""
+    if grid.axis not in (None, axis):
+        return None
+    scale = np.abs(
+        np.broadcast_to(grid.scale.reshape(-1 if grid.axis is not None else ()), peaks.shape)
+    )
+    valid = np.isfinite(scale) & (scale > 1e-30)
+    centred = (grid.zero == (sum(grid.limits) + 1) // 2).all() and grid.limits[1] - grid.limits[
+        0
+    ] < 256
+    if not valid.any() or not (centred or (peaks <= 127.5 * scale)[valid].all()):
+        return None
+    return _usable(np.where(valid, scale, scales_for(peaks)), dtype)
+
+
+def _restore_activations(graph: Graph, found: Stripped, observe: Observe | None) -> int:
+    nodes, known = graph.by_name(), graph.all_tensors()
+    layers = [
+        node.name
+        for node in graph.nodes
+        if op_of(node) in LAYER_OPS and any(map(dequantizer_of, node.inputs[:2]))
+    ]
+    sources = {
+        edge: source
+        for edge in quantized_edges(graph, layers, residual_adds(graph, layers))
+        if not dequantizer_of(known[edge.tensor])
+        and (source := range_source(known[edge.tensor], found.activations))
+    }
+    grids = {edge.tensor: found.activations[source] for edge, source in sources.items()}
+    histograms = observe(graph, list(grids)) if observe and grids else {}
+    seven_bits = _trained_on_seven_bits(found, graph.header.producer_name)
+    pairs = {}
+    for name, grid in grids.items():
+        step = _step(grid, histograms.get(name), seven_bits)
+        pairs[name] = add_pair(graph, known[name], _usable(np.asarray(step), known[name].dtype))
+    for edge in sources:
+        nodes[edge.node].inputs[edge.slot] = pairs[edge.tensor]
+    graph.tidy()
+    return len(pairs)
+
+
+def _trained_on_seven_bits(found: Stripped, exporter: str) -> bool:
+    """PyTorch's fbgemm config: UINT8 ranges fitted to codes 0 to 127, and per-channel weights.
+
+    A signed tensor's zero point then lies near 64, and not near 128.
+    """
+    grids = list(found.activations.values())
+    signed = [-grid.low for grid in grids if grid.low]
+    if not grids or not all(grid.unsigned for grid in grids) or max(signed, default=0) > LEVELS:
+        return False
+    if exporter.startswith("onnx.quantize") or (signed and np.mean(signed) >= 96):
+        return False
+    return exporter == "pytorch" and (found.per_channel or bool(signed))
+
+
+def _step(grid: Grid, histogram: Histogram | None, seven_bits: bool) -> float:
+    """The old step reproduces the old values exactly, as long as 127 of them reach far enough."""
+    if max(-grid.low - 1, grid.high) <= LEVELS:
+        return grid.step
+    if histogram is None or not histogram.largest:
+        return grid.step if seven_bits else grid.reach / LEVELS
+    refitted = min(threshold(histogram, "auto"), grid.reach)
+    edges = np.minimum(histogram.edges, grid.reach)
+    magnitudes = (edges[:-1] + edges[1:]) / 2
+    changed = squared_errors(magnitudes, np.array([refitted]), CLIP_PENALTY)[0]
+    clipped = CLIP_PENALTY * np.maximum(magnitudes - LEVELS * grid.step, 0) ** 2
+    keep = (clipped * histogram.counts).sum() <= (changed * histogram.counts).sum()
+    return grid.step if keep else refitted / LEVELS
