@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 _ROUTINE = re.compile(
     r"timing ?cache|CPU-only|cudaError 35|driver version is insufficient|INT64 (weights|binding)"
     r"|CUDA lazy loading|Calibrator is not being used|Calibrator won't be used"
-    r"|Missing scale and zero-point for tensor (\(Unnamed|ONNXTRT)",
+    r"|Missing scale and zero-point for tensor (\(Unnamed|ONNXTRT)"
+    r"|Converting \w+ (activation|weight) scales to fp32",
     re.IGNORECASE,
 )
 _MOST_WARNINGS = 5
@@ -244,6 +245,11 @@ def _compiled(seen: Mapping[str, Any], warnings: list[str]) -> Compiled:
         )
         return Compiled(None, {}, macs, (), tuple(warnings))
     precisions, reformatted = seen["layers"]
+    macs = {  # the products inside an LSTM or a GRU belong to no layer of the model
+        node: count
+        for node, count in macs.items()
+        if node in precisions or not node.startswith("(Unnamed Layer")
+    }
     share = int8_share(macs, precisions)
     if share is None and any(macs.values()):
         hidden = [node for node in macs if node not in precisions]
@@ -251,7 +257,7 @@ def _compiled(seen: Mapping[str, Any], warnings: list[str]) -> Compiled:
             f"the INT8 share is unknown: the compiler's layer list does not show {_some(hidden)}."
         )
     elif uncounted := [node for node in counted if node not in macs]:
-        warnings.append(f"the INT8 share leaves out {_some(uncounted)}, whose size is not known.")
+        warnings.append(f"the INT8 share leaves out {_some(uncounted)}, whose work is not known.")
     return Compiled(share, precisions, macs, tuple(reformatted), tuple(warnings))
 
 

@@ -25,6 +25,11 @@ from trtq.signature import Shape
 
 Tensor = Any
 _STEP = 2.0**-7
+_NUMBER_TYPES = {  # for operators that ONNX Runtime cannot run on INT64
+    "Resize": TensorProto.INT32,
+    "DepthToSpace": TensorProto.DOUBLE,
+    "SpaceToDepth": TensorProto.DOUBLE,
+}
 
 
 @dataclass(frozen=True)
@@ -246,11 +251,12 @@ def _selection(s: Step) -> Tensor:
         rest = list(s.node.inputs[1:])
         if s.node.op == "Pad" and given(s.node, 2) is not None:
             rest[1] = gs.Variable.empty()  # padding comes from element 0, which is dropped
-        if s.node.op == "Resize":
-            numbers = write("Cast", numbers, to=TensorProto.INT32)
+        if kind := _NUMBER_TYPES.get(s.node.op):
+            numbers = write("Cast", numbers, to=kind)
         (sources,) = s.again(numbers, *rest)
         if s.node.op == "Resize":
             sources.inputs[0].attrs |= {"mode": "nearest", "antialias": 0, "exclude_outside": 0}
+        sources = write("Cast", sources, to=TensorProto.INT64)
     room = write("ConstantOfShape", write("Add", write("Size", s.x), write.ints(1)))
     flattened = (write("Reshape", values, flat) for values in (sources, s.g))
     summed = write("ScatterElements", room, *flattened, reduction="add")

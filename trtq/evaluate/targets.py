@@ -24,6 +24,7 @@ from trtq.placement import operators as ops
 
 _JOINS = {"Concat": None, "ScatterND": (0, 2), "ScatterElements": (0, 2)}
 _MAX_PARTS = 64
+_SOON = 4  # nodes
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,14 @@ def _is_real(tensor: gs.Tensor) -> bool:
 
 
 def _decides(node: gs.Node) -> bool:
+    """Rounding counts where it soon leads to an integer, as it does for a predicted length."""
     op, result = op_of(node), node.outputs[0]
+    if op in ops.ROUNDING:
+        readers = [node]
+        for _ in range(_SOON):
+            readers = [each for reader in readers for each in reader.outputs[0].outputs]
+            if any(op_of(each) not in ops.ROUNDING and _decides(each) for each in readers):
+                return True
     to_integer = op == "Cast" and result.dtype is not None and np.dtype(result.dtype).kind in "iu"
     return op in ops.DISCRETE or (to_integer and _is_real(node.inputs[0]))
 
@@ -76,26 +84,13 @@ def find_targets(graph: Graph) -> Targets:
             stack += [(each, False) for each in reversed(node.inputs)]
     if not resumed.intersection(judged):
         return Targets(tuple(judged), ())
-    deciding = [n for n in graph.nodes if _decides(n) or op_of(n) in ops.ROUNDING]
-    forced = [
-        tensor.name
-        for node in deciding
-        for tensor in node.outputs
-        if tensor.name in deep
-        and (not _is_real(tensor) or (node.op in ops.ROUNDING and _feeds(tensor, decided)))
-    ]
-    return Targets(tuple(judged), tuple(forced))
+    forced = [t.name for node in graph.nodes if _decides(node) for t in node.outputs]
+    return Targets(tuple(judged), tuple(name for name in forced if name in deep))
 
 
 def _decision_inputs(graph: Graph, deep: set[str], decided: set[str]) -> list[gs.Tensor]:
     first = [node for node in graph.nodes if _decides(node) and node.outputs[0].name in decided]
     return [t for node in first for t in node.inputs if t.name in deep and t.name not in decided]
-
-
-def _feeds(tensor: gs.Tensor, decided: set[str], steps: int = 4) -> bool:
-    """Whether a decision follows from `tensor` within a few nodes."""
-    results = [result for reader in tensor.outputs for result in reader.outputs]
-    return any(t.name in decided or (steps and _feeds(t, decided, steps - 1)) for t in results)
 
 
 def force(graph: Graph, targets: Targets) -> None:

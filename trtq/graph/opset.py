@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -144,15 +145,17 @@ def _expand_newer(model: onnx.ModelProto, graph: Graph, opset: int) -> bool:
 def _definition(
     node: onnx.NodeProto, types: dict[str, onnx.TypeProto], graph: Graph, opset: int
 ) -> list[onnx.NodeProto]:
-    schema = defs.get_schema(node.op_type, graph.opset)
-    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        typed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
-        body = schema.get_context_dependent_function(node.SerializeToString(), typed)  # type: ignore[attr-defined]
-        function = onnx.FunctionProto.FromString(body)
-    elif schema.has_function:  # type: ignore[attr-defined]
-        function = schema.function_body
-    else:
-        function = onnx.FunctionProto()
+    if not defs.has(node.op_type, graph.opset):
+        raise _too_new(node, "the operator", opset)
+    schema: Any = defs.get_schema(node.op_type, graph.opset)
+    typed = [types.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
+    body = b""  # the oldest definition, as later ones are built of later operators
+    if versions := schema.context_dependent_function_opset_versions:
+        define = schema.get_context_dependent_function_with_opset_version
+        body = define(min(versions), node.SerializeToString(), typed)
+    elif versions := schema.function_opset_versions:
+        body = schema.get_function_with_opset_version(min(versions))
+    function = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise _too_new(node, "the operator", opset)
     names = dict.fromkeys(["", *function.input], "")

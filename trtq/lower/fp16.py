@@ -60,7 +60,7 @@ def convert_to_fp16(
             if tensor.name in narrowed or (tensor.name and _is_single(tensor))
         ]
         operands = [node.inputs[slot] for slot in slots]
-        is_deep = op_of(node) in LAYER_OPS or any(
+        is_deep = op_of(node) in (*LAYER_OPS, "QuantizeLinear", "DequantizeLinear") or any(
             t.name in deep or (is_constant(t) and is_large(t)) for t in operands
         )
         if is_deep:

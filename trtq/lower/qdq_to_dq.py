@@ -57,7 +57,7 @@ def _codes(graph: Graph, quantizer: Quantizer) -> gs.Constant | None:
     name = graph.fresh(f"{weight.name}/{dtype}")
     if dtype.kind not in "iu" or scale is None or zero is None:
         return None  # FP8 and 4-bit weights are left for TensorRT to fold
-    if quantizer.is_blocked or weight.dtype != np.float32:
+    if quantizer.is_blocked:
         return next((gs.Constant(name, codes) for codes in evaluate_node(graph, node)), None)
     rank = len(weight.shape)
     change = functools.partial(

@@ -39,7 +39,7 @@ def quantized(values: Array, scale: Array, zero: Array | int = 0, dtype: type = 
     """QuantizeLinear: divide, round half to even, shift, saturate."""
     limits: np.iinfo[np.integer] = np.iinfo(dtype)
     with np.errstate(all="ignore"):
-        codes = np.asarray(np.divide(values, scale, dtype=np.float32))
+        codes = np.asarray(values.astype(np.float32, copy=False) / scale.astype(np.float32))
     np.rint(codes, out=codes)
     if np.any(zero):
         codes += zero

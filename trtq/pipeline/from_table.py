@@ -44,13 +44,16 @@ def plan_from_table(job: Job, table: Path, study: Study, decisions: Mapping[str,
             f"{job.source.path}{example}, and it has {len(found)} of the {len(sources)} scales "
             "needed. Give the table made from this export, or samples."
         )
-    missing = [tensor for tensor in sources if tensor not in found]
     blind = {edge.node for edge in edges if edge.tensor not in found}
-    if missing:
-        job.warn(
-            f"{table} has no entry for {len(missing)} of {len(sources)} tensors, so the layers "
-            f"that read them stay float: {', '.join(missing[:20])}{', ...' * (len(missing) > 20)}"
-        )
+    for names, outcome in (
+        ([name for name in sources if name not in found], "the layers that read them stay float"),
+        ([name for name in found if name not in usable], "they take the scale of their input"),
+    ):
+        if names:
+            job.warn(
+                f"{table} has no entry for {len(names)} of {len(sources)} tensors, so {outcome}: "
+                f"{', '.join(names[:20])}{', ...' * (len(names) > 20)}"
+            )
     changed = {
         name: replace(d, precision="fp16", reason=_NO_ENTRY) if name in blind else d
         for name, d in decisions.items()

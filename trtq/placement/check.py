@@ -183,7 +183,7 @@ def _layer_problems(node: gs.Node) -> Iterator[_Problem]:
     sources = [dequantizer_of(tensor) for tensor in node.inputs[:2]]
     found = [Quantizer(source) for source in sources if source is not None]
     if len(found) == 1 and found[0].code_type.kind in "iu":  # 4-bit weights alone are supported
-        bare = node.inputs[sources.index(None)]
+        bare = node.inputs[sources[0] is not None]
         kind = "weight" if is_constant(bare) else "input"
         problem = (
             f"only one operand is quantized, not its {kind} {bare.name!r}, so it runs in float"

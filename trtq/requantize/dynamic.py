@@ -13,11 +13,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import along, derive, is_constant
-from trtq.graph.ir import Graph, constant_at, constant_slot, made_by, op_of, producer
+from trtq.graph.ir import Graph, constant_at, constant_slot, op_of, producer
 from trtq.graph.passes.fold_constants import fold_constants
 from trtq.graph.types import infer_types
 from trtq.graph.writer import Writer
 from trtq.placement.quantizers import Quantizer, is_dq, is_q
+from trtq.requantize.operators import expand_integer_operators
 from trtq.requantize.strip import real_weight
 
 _FLOAT_OPS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
@@ -25,23 +26,31 @@ _FLOAT_OPS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv"}
 
 def undo_dynamic_quantization(graph: Graph) -> bool:
     """Returns whether there was any. Constant tables behind a DQ become float too."""
-    if not any(op_of(node) == "DynamicQuantizeLinear" for node in graph.nodes):
+    if not any(map(_is_dynamic, graph.nodes)):
         return False
     fold_constants(graph)
+    if not any(map(_is_dynamic, graph.nodes)):  # the scales were constant after all
+        return False
     for node in list(graph.nodes):
         if op_of(node) in _FLOAT_OPS:
             _undo_layer(graph, node)
-        elif is_dq(node) and made_by(node.inputs[0]) == "DynamicQuantizeLinear":
-            graph.replace(node.outputs[0], node.inputs[0].inputs[0].inputs[0])
-    if not any(map(is_q, graph.nodes)):
+        elif is_dq(node) and _is_dynamic(source := producer(node.inputs[0])):
+            graph.replace(node.outputs[0], source.inputs[0])
+    expand_integer_operators(graph.tidy())
+    if not any(is_q(node) and not is_constant(node.inputs[0]) for node in graph.tidy().nodes):
         for node in filter(is_dq, list(graph.nodes)):
             _undo_table(graph, node)
     infer_types(graph.tidy())
     return True
 
 
+def _is_dynamic(node: gs.Node | None) -> bool:
+    computed = node is not None and is_q(node) and not is_constant(node.inputs[1])
+    return computed or op_of(node) == "DynamicQuantizeLinear"
+
+
 def _undo_layer(graph: Graph, node: gs.Node) -> None:
-    """The Mul by both scales stays where it is, with the activation's scale taken out of it."""
+    """Anything but the pattern in this module's docstring stays as it is."""
     source, codes = producer(node.inputs[0]), node.inputs[1]
     cast = graph.sole_reader(node.outputs[0])
     product: Any = graph.sole_reader(cast.outputs[0]) if op_of(cast) == "Cast" else None

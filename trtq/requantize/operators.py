@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
 from trtq.graph.constants import is_constant
-from trtq.graph.ir import Graph, bodies, given
+from trtq.graph.ir import Graph, bodies, constant_at, given, op_of, producer
 from trtq.graph.protos import all_nodes
 from trtq.graph.writer import Writer
 from trtq.placement.operators import is_integer_operator
@@ -42,6 +43,8 @@ def _expand(write: Writer, node: gs.Node) -> gs.Variable | None:
     attrs = {k: v for k, v in node.attrs.items() if k not in ("channels_last", "opset")}
     if node.attrs.get("channels_last"):
         return None
+    if node.op in ("ConvInteger", "MatMulInteger"):
+        return _expand_integer(write, node)
 
     def real(slot: int, axis: int = 0) -> gs.Variable:
         return write("DequantizeLinear", *node.inputs[slot : slot + 3], axis=axis)
@@ -69,3 +72,21 @@ def _expand(write: Writer, node: gs.Node) -> gs.Variable | None:
     if given(node, output) is None:
         return result
     return write("QuantizeLinear", result, *node.inputs[output : output + 2])
+
+
+def _expand_integer(write: Writer, node: gs.Node) -> gs.Variable:
+    """These have no scales. The input takes that of its Q, which is divided out of the result."""
+    source = producer(node.inputs[0])
+    step = constant_at(source, 1) if op_of(source) == "QuantizeLinear" else None
+    steps, operands = (1.0 if step is None else float(step.max()), 1.0), []
+    for slot, axis in (0, 0), (1, -1 if node.op == "MatMulInteger" else 0):
+        zero = given(node, 2 + slot) or np.zeros((), node.inputs[slot].dtype)
+        scale = np.full(zero.shape or (), steps[slot], np.float32)
+        operands.append(write("DequantizeLinear", node.inputs[slot], scale, zero, axis=axis))
+    result = write(node.op.removesuffix("Integer"), *operands, **node.attrs)
+    result.inputs[0].name = node.name
+    result = write("Div", result, steps[0])
+    if op_of(write.graph.sole_reader(node.outputs[0])) == "Cast":
+        node.outputs[0].dtype = None
+        return result
+    return write("Cast", write("Round", result), to=TensorProto.INT32)

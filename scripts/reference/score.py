@@ -1,0 +1,62 @@
+"""Score a quantized model against its float original on the evaluation arrays; prints JSON.
+
+    python score.py MODELS/<name> QUANTIZED.onnx
+
+The quantized model runs in ONNX Runtime on the CPU with every fusion off, so each Q/DQ node
+means just what it says. This simulates INT8; it does not show FP16 overflow inside an engine.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+
+def run(path: Path, data: dict[str, np.ndarray], fuse: bool) -> np.ndarray:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    if not fuse:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    batch = session.get_inputs()[0].shape[0]
+    batch = batch if isinstance(batch, int) and batch > 0 else 10
+    starts = range(0, len(next(iter(data.values()))), batch)
+    feeds = ({k: v[i : i + batch] for k, v in data.items()} for i in starts)
+    return np.concatenate([session.run(None, feed)[0] for feed in feeds])
+
+
+def task_metric(
+    folder: Path, data: dict[str, np.ndarray], got: np.ndarray, want: np.ndarray
+) -> float:
+    """Dice for the UNet, cosine of pooled embeddings for MiniLM, otherwise top-1."""
+    if folder.name == "minilm":
+        a, b = ((y * data["attention_mask"][..., None]).sum(1) for y in (got, want))
+        return float(
+            np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+        )
+    labels = np.load(folder / "labels.npy")
+    if folder.name == "unet":
+        return float(2 * ((got > 0) & labels).sum() / ((got > 0).sum() + labels.sum()))
+    return float(np.mean(got.argmax(1) == labels))
+
+
+def score(folder: Path, quantized: Path) -> dict[str, float]:
+    data, saved = dict(np.load(folder / "eval.npz")), folder / "reference.npy"
+    if not saved.exists():
+        np.save(saved, run(folder / "model.onnx", data, fuse=True))
+    want, got = np.load(saved).astype(np.float64), run(quantized, data, fuse=False)
+    result = {
+        "sqnr_db": round(float(10 * np.log10((want**2).sum() / ((got - want) ** 2).sum())), 1)
+    }
+    if folder.name == "minilm" or (folder / "labels.npy").exists():
+        result["metric"] = round(task_metric(folder, data, got, want), 4)
+        result["float_metric"] = round(task_metric(folder, data, want, want), 4)
+    return result
+
+
+if __name__ == "__main__":
+    print(json.dumps(score(Path(sys.argv[1]), Path(sys.argv[2]))))

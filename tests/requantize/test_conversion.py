@@ -1,0 +1,124 @@
+"""Models as ONNX Runtime's quantizer and PyTorch's QAT export write them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+
+import trtq
+from tests.nets import IMAGE, Net, Result, interface, quantize, small_cnn, worst_sqnr
+
+
+def residual_net():
+    net = Net(runs=24, spread=3)
+    skip = net.op("MaxPool", net.block(net.input()), kernel_shape=[2, 2], strides=[2, 2])
+    x = net.op("Clip", net.op("Mul", net.conv(skip), 4.0), 0.0, 6.0)
+    x = net.op("Relu", net.op("Add", net.conv(x), skip))
+    x = net.block(net.op("Concat", x, skip, axis=1), 32)
+    x = net.op("Flatten", net.op("GlobalAveragePool", x))
+    net.save(net.op("Gemm", x, net.weight(10, 16), net.normal(10) / 9, transB=1))
+
+
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.rows = iter(np.load("calib.npz")["x"])
+
+    def get_next(self):
+        return next(({"x": row[None]} for row in self.rows), None)
+
+
+@pytest.mark.parametrize("calib", [None, "calib.npz"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"per_channel": True, "activation_type": quantization.QuantType.QUInt8},
+        {
+            "activation_type": quantization.QuantType.QUInt8,
+            "weight_type": quantization.QuantType.QUInt8,
+        },
+        {
+            "quant_format": quantization.QuantFormat.QOperator,
+            "activation_type": quantization.QuantType.QUInt8,
+        },
+    ],
+)
+def test_onnxruntimes_output(options, calib):
+    residual_net()
+    quantization.quantize_static("model.onnx", "theirs.onnx", Reader(), **options)
+    assert "Relu" not in Result("theirs.onnx").ops
+    report = trtq.build("theirs.onnx", int8=True, calib=calib, save_onnx="int8.onnx")
+    assert trtq.check("int8.onnx") == []
+    assert interface("int8.onnx") == interface("model.onnx")
+    assert report.calibration.source == "model"
+    assert report.engine.int8_mac_share > 0.99
+    assert worst_sqnr() > worst_sqnr(result="theirs.onnx") - 2
+    assert "dB from the original" in report.calibration.recovery[-1]
+    assert (report.accuracy.sqnr_db is None) == (calib is None)
+
+
+def test_dynamic_quantization_is_calibrated_like_a_float_model():
+    net = Net(spread=3)
+    ids = net.input("ids", (1, 12), net.rng.integers(0, 64, (8, 12)))
+    net.save(net.linear(net.op("Relu", net.linear(net.op("Gather", net.normal(64, 32), ids)))))
+    quantization.quantize_dynamic("model.onnx", "theirs.onnx")
+    assert quantize("theirs.onnx").calibration.source == "data"
+    assert len(Result().int8) == 2
+    assert worst_sqnr() > 28
+
+
+@pytest.mark.parametrize("calib", [None, "calib.npz"])
+@pytest.mark.parametrize("top", [127, 255])
+def test_the_step_is_kept_for_7_bits_and_widened_for_8(top, calib):
+    net = Net()
+    data = net.rng.uniform(-1, 1, (8, 16, 8, 8)).astype(np.float32)
+    x = net.pair(net.input("x", IMAGE, data), 2 / top, top // 2, np.uint8)
+    x = net.op(
+        "Relu", net.conv(x, weight=net.weight_pair(net.weight(16, 16, 3, 3), 0), name="first")
+    )
+    x = net.pair(x, 4 / top, 0, np.uint8)
+    model = net.model(
+        net.conv(x, weight=net.weight_pair(net.weight(16, 16, 3, 3), 0), name="second")
+    )
+    model.producer_name = "pytorch"
+    onnx.save(model, "model.onnx")
+    np.savez("calib.npz", x=data)
+    quantize(calib=calib)
+    result, original = Result(), Result("model.onnx")
+    assert (result.scale("second") == original.scale("second")) == (top == 127)
+    assert np.array_equal(result.scale("second", 1), original.scale("second", 1))
+    assert worst_sqnr() > 28
+
+
+def test_quantized_inputs_and_outputs_keep_their_types():
+    net = Net()
+    codes = net.input("x", IMAGE, net.rng.integers(0, 256, (8, 16, 8, 8), np.uint8))
+    x = net.op("DequantizeLinear", codes, 0.01, net.const(120, np.uint8))
+    y = net.conv(x, weight=net.weight_pair(net.weight(16, 16, 3, 3), 0))
+    net.save(net.op("QuantizeLinear", y, 0.05, net.const(128, np.uint8)))
+    trtq.build("model.onnx", int8=True, save_onnx="int8.onnx")
+    assert interface("int8.onnx") == interface("model.onnx")
+    assert len(Result().int8) == 1
+    assert worst_sqnr() > 40
+
+
+@pytest.mark.parametrize("remainder", ["fp16", "fp32"])
+def test_sound_pairs_are_left_as_they_are(remainder):
+    small_cnn()
+    quantize(output="sound.onnx", remainder=remainder)
+    report = quantize("sound.onnx")
+    assert report.calibration.recovery == ()
+    assert report.accuracy.sqnr_db == 200
+    assert worst_sqnr("sound.onnx") > 200
+    with pytest.raises(trtq.InputError, match="already quantized"):
+        quantize("sound.onnx", exclude="first")
+
+
+def test_the_remainder_of_a_quantized_model_becomes_fp16_on_request():
+    small_cnn()
+    quantize(output="sound.onnx", remainder="fp32")
+    trtq.build("sound.onnx", int8=True, remainder="fp16", save_onnx="int8.onnx")
+    onnx.checker.check_model("int8.onnx", full_check=True)
+    assert Result().type_of("second") == np.float16
+    assert len(Result().int8) == 3
+    assert worst_sqnr() > 25
