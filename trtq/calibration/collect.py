@@ -13,7 +13,7 @@ from trtq.calibration.survey import FloatModelError, blaming_the_model, element_
 from trtq.graph.ir import Graph
 from trtq.graph.writer import Writer
 from trtq.progress import track
-from trtq.runtime.session import Session, in_order, worker_count
+from trtq.runtime.session import Session, in_order, spare_cores, worker_count
 from trtq.samples.store import Samples
 from trtq.signature import Array, Feed, Shape
 
@@ -64,8 +64,7 @@ class Statistics:
 
     def absorb(self, other: Statistics) -> None:
         for name, histogram in other.histograms.items():
-            own = self.histograms.get(name)
-            self.histograms[name] = histogram if own is None else own + histogram
+            self.histograms[name] += histogram
         for name, peak in other.peaks.items():
             self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
         for mine, theirs in zip(self.halves, other.halves, strict=True):
@@ -96,21 +95,24 @@ def collect(
         found = Statistics()
         for name, (highest, lowest) in extremes.items():
             found.peaks[name] = float(np.fmax(0, np.fmax(results[highest], -results[lowest])))
-        for name in tensors:
+
+        def summarize(name: str) -> None:
             values = results.pop(name)
             found.histograms[name] = histogram = _histogram(name, values)
             found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
             if axes and name in axes:
-                finite = (
-                    np.nan_to_num(values, posinf=0, neginf=0) if histogram.has_infinity else values
-                )
-                found.halves[position % 2][name] = Channels.of(finite, axes[name])
+                if histogram.has_infinity:
+                    values = np.nan_to_num(values, posinf=0, neginf=0)
+                found.halves[position % 2][name] = Channels.of(values, axes[name])
+
+        for_each(summarize, tensors)
         return found
 
-    statistics = Statistics()
-    results = in_order(reduce, enumerate(samples.feeds(runs)), workers)
-    for found in track(results, "Calibrating", len(runs), ADVICE):
-        statistics.absorb(found)
+    statistics = Statistics(histograms=dict.fromkeys(tensors, Histogram.of(np.zeros(0))))
+    with spare_cores(workers) as for_each:
+        results = in_order(reduce, enumerate(samples.feeds(runs)), workers)
+        for found in track(results, "Calibrating", len(runs), ADVICE):
+            statistics.absorb(found)
     return statistics
 
 

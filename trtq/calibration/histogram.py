@@ -1,13 +1,14 @@
 """A histogram of magnitudes that needs no range in advance.
 
-Bins are read off the float's own bits. The octave that holds the largest value has 1,024 bins,
-each one below it half as many, down to 32, for 24 octaves; bin 0 takes everything smaller. When a
-larger value arrives, old bins nest exactly in the new ones. Merging is therefore exact: the result
-depends on the values alone, not on their order or on how they were batched.
+Bins are read off the float's own bits. The two octaves up to the largest value have 1,024 bins
+each, and each one below half as many, down to 32, for 24 octaves; bin 0 takes everything smaller.
+When a larger value arrives, old bins nest exactly in the new ones. Merging is therefore exact: the
+result depends on the values alone, not on their order or on how they were batched.
 """
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,16 +19,24 @@ _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
 _INFINITY = 0x7F800000
-_CHUNK = 1 << 17  # stays in the processor's cache
+_CHUNK = 1 << 15  # stays in the processor's cache
 _STARTS = np.concatenate(
     [[0]]
     + [
-        1 + octave * _OCTAVE + np.arange(0, _OCTAVE, min(1 << (_OCTAVES - 1 - octave), 32))
+        1 + octave * _OCTAVE + np.arange(0, _OCTAVE, min(1 << max(_OCTAVES - 2 - octave, 0), 32))
         for octave in range(_OCTAVES)
     ]
 )
 _FINE_BINS = 1 + _OCTAVES * _OCTAVE
 BINS = len(_STARTS)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.arrays = np.zeros(1 << (32 - _SHIFT), np.int64), np.empty(_CHUNK, np.intp)
+
+
+_scratch = _Scratch()
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Histogram:
 
     @staticmethod
     def of(values: Array, weights: Array | None = None) -> Histogram:
-        """Raises ValueError for NaN."""
+        """`weights` are whole numbers. Raises ValueError for NaN."""
         flat = np.ascontiguousarray(values, np.float32).reshape(-1)
         largest = float(np.maximum(flat.max(initial=0), -flat.min(initial=0)))
         if np.isnan(largest):
@@ -48,16 +57,20 @@ class Histogram:
         if np.isinf(largest):
             finite = Histogram.of(flat[np.isfinite(flat)])
             return Histogram(finite.counts, finite.largest, True)
-        floor, fine = _floor(largest), np.zeros(_FINE_BINS, np.int64)
-        for start in range(0, len(flat), _CHUNK):
-            part = slice(start, start + _CHUNK)
-            index = flat[part].view(np.int32) & 0x7FFFFFFF
-            index >>= _SHIFT
-            index -= floor
-            np.clip(index, 0, _FINE_BINS, out=index)
-            counts = np.bincount(index, None if weights is None else weights[part], _FINE_BINS)
-            fine += counts.astype(np.int64, copy=False)
-        return Histogram(np.add.reduceat(fine, _STARTS), abs(largest))
+        # Count under the sign and all exponents, which takes one shift, and read only the window.
+        table, buffer = _scratch.arrays
+        start = _floor(largest) + 1
+        windows = [table[sign + start :][: _FINE_BINS - 1] for sign in (0, len(table) // 2)]
+        for window in windows:
+            window[:] = 0
+        bits = flat.view(np.uint32)
+        for begin in range(0, len(bits), _CHUNK):
+            part = bits[begin : begin + _CHUNK]
+            index = np.right_shift(part, _SHIFT, out=buffer[: len(part)])
+            np.add.at(table, index, 1 if weights is None else weights[begin : begin + _CHUNK])
+        counts = np.add.reduceat(windows[0] + windows[1], _STARTS[1:] - 1)
+        total = len(flat) if weights is None else weights.sum()
+        return Histogram(np.append(total - counts.sum(), counts), abs(largest))
 
     def __add__(self, other: Histogram) -> Histogram:
         largest = max(self.largest, other.largest)

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from trtq.errors import InputError
+from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, bodies, is_custom, op_of
 from trtq.graph.protos import all_nodes
+from trtq.graph.types import infer_types
 from trtq.graph.writer import Writer
 from trtq.runtime.onnx import RunError, has_operator
 from trtq.runtime.session import Session
@@ -66,6 +68,18 @@ def survey(graph: Graph, feed: Feed, device: str = "cpu") -> dict[str, Shape]:
         results = Session(probe, device, once=True)(feed)
     found = {name: tuple(results[shape.name].tolist()) for name, shape in shapes.items()}
     return found | {name: array.shape for name, array in feed.items()}
+
+
+def inferred_shapes(graph: Graph, feed: Feed) -> dict[str, Shape] | None:
+    """What `survey` would find, without the run, if inference reaches every tensor."""
+    pinned = graph.clone()
+    for tensor in (*pinned.outputs, *pinned.inputs):
+        if not is_constant(tensor):
+            tensor.shape = feed[tensor.name].shape if tensor.name in feed else None
+    infer_types(pinned)
+    shapes = static_shapes(pinned)
+    varying = [name for name, tensor in pinned.all_tensors().items() if not is_constant(tensor)]
+    return {name: shapes[name] for name in varying} if shapes.keys() >= set(varying) else None
 
 
 def static_shapes(graph: Graph) -> dict[str, Shape]:

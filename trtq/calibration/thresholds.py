@@ -14,14 +14,14 @@ _CANDIDATES = 2.0 ** -(np.arange(16 * 12) / 16)  # of the largest value
 
 
 def threshold(histogram: Histogram, method: str) -> float:
-    """0 for a tensor that was empty or all zero."""
+    """0 for a tensor that was empty or all zero. With only a histogram, `auto` is `mse`."""
     if histogram.largest == 0 or method == "max":
         return histogram.largest
     if method == "percentile":
         return _percentile(histogram)
     if method == "entropy":
         return _entropy(histogram)
-    return _least_squares(histogram, CLIP_PENALTY if method == "auto" else 1.0)
+    return _least_squares(histogram)
 
 
 def _percentile(histogram: Histogram) -> float:
@@ -41,10 +41,10 @@ def squared_errors(magnitudes: Array, thresholds: Array, clip_penalty: float) ->
     return np.asarray(rounding + clip_penalty * np.maximum(values - limits, 0) ** 2)
 
 
-def _least_squares(histogram: Histogram, clip_penalty: float) -> float:
+def _least_squares(histogram: Histogram) -> float:
     edges, used = histogram.edges, np.flatnonzero(histogram.counts[1:]) + 1
     thresholds = histogram.largest * _CANDIDATES
-    errors = squared_errors((edges[used] + edges[used + 1]) / 2, thresholds, clip_penalty)
+    errors = squared_errors((edges[used] + edges[used + 1]) / 2, thresholds, 1.0)
     return float(thresholds[np.argmin((errors * histogram.counts[used]).sum(1))])
 
 

@@ -55,6 +55,10 @@ def probe_runs(
     return list(runs[: max(4, min(_MOST_RUNS, int(_MOST_ELEMENTS / max(size, 1)) // 2 * 2))])
 
 
+def gradient_workers(shapes: Mapping[str, Shape], edges: Sequence[Edge], device: str) -> int:
+    return worker_count(20 * element_count(shapes, {edge.tensor for edge in edges}), device)
+
+
 def map_gradients(
     reduce: Callable[[int, Gradients], R],
     graph: Graph,
@@ -67,7 +71,7 @@ def map_gradients(
     device: str = "cpu",
 ) -> Iterator[R]:
     """Yield `reduce(position, gradients)` for each run. `weights` are a `Judge`'s."""
-    workers = worker_count(16 * element_count(shapes, {edge.tensor for edge in edges}), device)
+    workers = gradient_workers(shapes, edges, device)
     done = 0
     for exact in (True, False):
         backward = _Backward(graph.clone(), shapes, weights, edges, exact)

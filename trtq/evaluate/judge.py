@@ -13,6 +13,7 @@ from trtq import files
 from trtq.calibration.collect import ADVICE
 from trtq.calibration.survey import blaming_the_model
 from trtq.evaluate.metrics import Tally, merge_alike
+from trtq.evaluate.simulation import simulation
 from trtq.evaluate.targets import find_targets, force, label_parts
 from trtq.graph.ir import Graph
 from trtq.progress import track
@@ -72,7 +73,7 @@ class Judge:
         known = graph.all_tensors()
         present = [name for name in self.targets.judged if name in known]
         graph.outputs = [known[name] for name in self._judged(present)]
-        session = Session(graph.tidy(), self._device, workers=self._workers)
+        session = simulation(graph.tidy(), self._device, self._workers)
         return self._measure(session, present, label, "simulation", self._workers)
 
     def run_engine(self, engine: Runner) -> Accuracy:

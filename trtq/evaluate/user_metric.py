@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from trtq.errors import InputError, TrtqError
+from trtq.evaluate.simulation import simulation
 from trtq.graph.ir import Graph
 from trtq.progress import log
-from trtq.runtime.session import Session
 from trtq.samples.scripts import load_function
 from trtq.signature import Feed
 
@@ -37,7 +37,7 @@ class UserMetric:
 
     def _run(self, graph: Graph) -> float:
         log.info("Running %s", self._label)
-        session = Session(graph.clone(), self._device)
+        session = simulation(graph.clone(), self._device)
 
         def run(feed: Mapping[str, Any]) -> Feed:
             if missing := [each.name for each in graph.inputs if each.name not in feed]:

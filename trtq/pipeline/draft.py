@@ -66,7 +66,7 @@ def _range(study: Study, tensors: tuple[str, ...], method: str) -> float:
         known = [study.sensitivity[name] for name in tensors]
         if (best := best_threshold([each.curve for each in known], known[0].unit)) is not None:
             return best
-    # The widest: a shared scale that clipped one member would cost more than it saves the others.
+    # The widest: clipping one member would cost more than a finer step saves the others.
     return max(threshold(study.histograms[name], method) for name in tensors)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from trtq import files
 from trtq.calibration import cache
 from trtq.calibration.cache import Entry, Origin, Request
-from trtq.calibration.survey import FloatModelError, require_runnable, survey
+from trtq.calibration.survey import FloatModelError, inferred_shapes, require_runnable, survey
 from trtq.calibration.table import is_table
 from trtq.errors import InputError, TrtqError
 from trtq.graph.constants import size_of
@@ -119,8 +119,11 @@ class Job(contextlib.ExitStack):
 
     def survey(self, graph: Graph) -> dict[str, Shape]:
         require_runnable(graph)
+        feed = self.any_samples[0]
+        if self.has_data and not self.is_quantized and (shapes := inferred_shapes(graph, feed)):
+            return shapes
         try:
-            return survey(graph, self.any_samples[0], self.options.device)
+            return survey(graph, feed, self.options.device)
         except FloatModelError as error:
             if self.has_data or not any(spec.is_dynamic for spec in self.source.inputs):
                 raise

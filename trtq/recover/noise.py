@@ -69,7 +69,7 @@ class Activation:
         """Of the tensor times `gains`, for methods that read only that."""
         places = np.maximum(np.arange(BINS)[:, None] - np.arange(8) / 8, 0) / (BINS - 1)
         values = (self.peak * gains)[:, None] * places.ravel() ** 2
-        return Histogram.of(values, np.repeat(self.counts, 8, axis=1).ravel())
+        return Histogram.of(values, np.repeat(self.counts, 8, axis=1).ravel().astype(np.int64))
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from trtq.calibration.collect import by_channel
-from trtq.evaluate.gradient import Gradients, map_gradients
+from trtq.evaluate.gradient import Gradients, gradient_workers, map_gradients
 from trtq.graph.ir import Graph
 from trtq.placement.rules import Edge
+from trtq.runtime.session import spare_cores
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
 
 BINS = 48
 # Bin b holds magnitudes up to (b / 47)**2 of the channel's largest: fine at both ends.
 CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
-_CHUNK = 1 << 17
+_CHUNK = 1 << 16
 
 
 @dataclass
@@ -59,23 +60,26 @@ def run_probe(
 ) -> Probe:
     def reduce(position: int, found: Gradients) -> Probe:
         probe = Probe(1, edges=found.edges)
-        with np.errstate(all="ignore"):
-            for name in list(found.slopes):
-                x, g = (
-                    by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes)
-                )
-                key = name, position % 2
+
+        def tabulate(name: str) -> None:
+            x, g = (by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes))
+            key = name, position % 2
+            with np.errstate(all="ignore"):
                 probe.counts[key], probe.weights[key] = _tables(x, g, largest[name])
                 probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
+
+        for_each(tabulate, list(found.slopes))
+        with np.errstate(all="ignore"):
             probe.squares = {name: rows.sum(0) for name, rows in found.squares.items()}
             probe.coherent = {name: (rows**2).sum(0) for name, rows in found.sums.items()}
         return probe
 
     total = Probe()
-    for probe in map_gradients(
-        reduce, graph, samples, runs, shapes=shapes, weights=weights, edges=edges, device=device
-    ):
-        total.absorb(probe)
+    with spare_cores(gradient_workers(shapes, edges, device)) as for_each:
+        for probe in map_gradients(
+            reduce, graph, samples, runs, shapes=shapes, weights=weights, edges=edges, device=device
+        ):
+            total.absorb(probe)
     return total
 
 

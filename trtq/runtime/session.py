@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -23,7 +24,7 @@ from trtq.signature import Feed
 _COPY_LIMIT_BYTES = (
     1 << 29
 )  # larger weights are lent to ONNX Runtime, which then cannot repack them
-_IN_FLIGHT_BYTES = 1 << 29
+_IN_FLIGHT_BYTES = 3 << 28
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -96,6 +97,14 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Iterat
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def spare_cores(workers: int) -> Iterator[Callable[[Callable[[T], None], Iterable[T]], object]]:
+    """Yield a `for` loop that spreads over all cores, unless `workers` keep them busy already."""
+    with ThreadPoolExecutor(core_count()) as pool:
+        spread: Any = pool.map if workers < core_count() else map
+        yield lambda work, items: list(spread(work, items))
 
 
 def _widen_while_running(graph: Graph) -> None:
