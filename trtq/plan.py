@@ -50,6 +50,15 @@ class Smoothing:
     rescales: tuple[Rescale, ...]
 
 
+@dataclass(frozen=True)
+class Recovery:
+    """Changes to constants that win accuracy. Those by layer apply while it is in INT8."""
+
+    smoothings: tuple[Smoothing, ...] = ()
+    bias: dict[str, Array] = field(default_factory=dict)  # added to a layer's output
+    rounding: dict[str, Array] = field(default_factory=dict)  # added to its weight's nearest codes
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Names are those of the simplified graph, and ranges those after smoothing."""
@@ -61,8 +70,7 @@ class Plan:
     groups: tuple[ScaleGroup, ...] = ()
     residuals: tuple[str, ...] = ()  # Adds whose skip input is quantized
     fp32: dict[str, str] = field(default_factory=dict)  # nodes that FP16 would harm, and why
-    smoothings: tuple[Smoothing, ...] = ()
-    bias: dict[str, Array] = field(default_factory=dict)  # added to a layer's output in INT8
+    recovery: Recovery = field(default_factory=Recovery)
 
     @property
     def int8_layers(self) -> list[str]:

@@ -64,7 +64,7 @@ def test_smoothing_wins_accuracy_and_keeps_the_function(name):
     assert len(Result().int8) == 2
     source = open_model(Path("model.onnx"))
     graph = simplify(load_standard(source))
-    smooth(graph, read_plan(Path("plan.json"), source.digest).smoothings)
+    smooth(graph, read_plan(Path("plan.json"), source.digest).recovery.smoothings)
     save_graph(graph, Path("smoothed.onnx"))
     assert worst_sqnr(result="smoothed.onnx") > (45 if name == "relu6" else 100)
 
@@ -95,7 +95,7 @@ def test_bias_correction_removes_the_shift_of_rounded_weights():
     data[:, 0] = 0
     net.save(net.conv(net.input("x", (1, 64, 4, 4), data), 64, size=1, weight=weight))
     quantize(output="fast.onnx", fast=True)
-    assert quantize(min_sqnr=0).calibration.recovery == ("1 biases corrected",)
+    assert quantize(min_sqnr=0).calibration.recovery == ("biases corrected: 1",)
     assert worst_sqnr() > worst_sqnr(result="fast.onnx") + 10
 
 

@@ -128,15 +128,13 @@ def _study_to_data(study: Study, plan: Plan) -> dict[str, Any]:
         "sensitivity": {name: [s.unit, pack(s.curve)] for name, s in study.sensitivity.items()},
         **{key: getattr(study, key) for key in ("macs", "fp32", "shares", "weight_noise")},
     }
-    if study.smoothings is not plan.smoothings or study.bias is not plan.bias:
-        data["smoothings"] = [plan_file.smoothing_to_data(each) for each in study.smoothings]
-        data["bias"] = {name: pack(values) for name, values in study.bias.items()}
+    if study.recovery is not plan.recovery:
+        data["recovery"] = plan_file.recovery_to_data(study.recovery)
     return data
 
 
 def _study_from_data(data: dict[str, Any], plan: Plan) -> Study:
-    own = "bias" in data
-    smoothings = map(plan_file.smoothing_from_data, data.get("smoothings", ()))
+    own = data.get("recovery")
     return Study(
         histograms={
             name: Histogram(unpack(counts).reshape(BINS), largest, infinite)
@@ -145,7 +143,6 @@ def _study_from_data(data: dict[str, Any], plan: Plan) -> Study:
         sensitivity={
             n: Sensitivity(unit, unpack(c)) for n, (unit, c) in data["sensitivity"].items()
         },
-        smoothings=tuple(smoothings) if own else plan.smoothings,
-        bias={name: unpack(text) for name, text in data["bias"].items()} if own else plan.bias,
+        recovery=plan_file.recovery_from_data(own) if own else plan.recovery,
         **{key: data[key] for key in ("macs", "fp32", "shares", "weight_noise")},
     )

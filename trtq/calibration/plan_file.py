@@ -17,7 +17,7 @@ from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.options import CHOICES
 from trtq.placement.rules import can_be_int8, quantized_edges
-from trtq.plan import Decision, Plan, Rescale, ScaleGroup, Smoothing
+from trtq.plan import Decision, Plan, Recovery, Rescale, ScaleGroup, Smoothing
 from trtq.signature import Array
 
 PLAN_FORMAT = 1
@@ -44,17 +44,36 @@ def unpack(text: str) -> Array:
     return values.reshape([int(size) for size in sizes.split("x")])
 
 
-def smoothing_to_data(smoothing: Smoothing) -> dict[str, Any]:
-    rescales = [vars(each) | {"gains": pack(each.gains)} for each in smoothing.rescales]
-    return {"tensors": smoothing.tensors, "rescales": rescales}
-
-
-def smoothing_from_data(data: dict[str, Any]) -> Smoothing:
-    rescales = (
-        Rescale(str(each["node"]), int(each["slot"]), unpack(each["gains"]), int(each["power"]))
-        for each in data["rescales"]
+def recovery_to_data(recovery: Recovery) -> dict[str, Any]:
+    smoothings = [
+        {
+            "tensors": smoothing.tensors,
+            "rescales": [vars(each) | {"gains": pack(each.gains)} for each in smoothing.rescales],
+        }
+        for smoothing in recovery.smoothings
+    ]
+    bias, rounding = (
+        {name: pack(values) for name, values in table.items()}
+        for table in (recovery.bias, recovery.rounding)
     )
-    return Smoothing(tuple(data["tensors"]), tuple(rescales))
+    return {"smoothings": smoothings, "bias": bias, "rounding": rounding}
+
+
+def recovery_from_data(data: dict[str, Any]) -> Recovery:
+    def rescale(each: dict[str, Any]) -> Rescale:
+        return Rescale(
+            str(each["node"]), int(each["slot"]), unpack(each["gains"]), int(each["power"])
+        )
+
+    smoothings = tuple(
+        Smoothing(tuple(each["tensors"]), tuple(map(rescale, each["rescales"])))
+        for each in data["smoothings"]
+    )
+    bias, rounding = (
+        {str(name): unpack(text) for name, text in data[key].items()}
+        for key in ("bias", "rounding")
+    )
+    return Recovery(smoothings, bias, rounding)
 
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:
@@ -67,8 +86,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         "groups": [asdict(group) for group in plan.groups],
         "residuals": plan.residuals,
         "fp32": plan.fp32,
-        "smoothings": [smoothing_to_data(each) for each in plan.smoothings],
-        "bias": {name: pack(values) for name, values in plan.bias.items()},
+        "recovery": recovery_to_data(plan.recovery),
     }
 
 
@@ -86,8 +104,7 @@ def plan_from_data(data: dict[str, Any]) -> Plan:
         groups=tuple(map(_group, data["groups"])),
         residuals=tuple(map(str, data["residuals"])),
         fp32={str(name): str(reason) for name, reason in data["fp32"].items()},
-        smoothings=tuple(map(smoothing_from_data, data["smoothings"])),
-        bias={str(name): unpack(text) for name, text in data["bias"].items()},
+        recovery=recovery_from_data(data["recovery"]),
     )
 
 
@@ -135,9 +152,9 @@ def read_plan(path: Path, digest: str) -> Plan:
 def fitted_to(graph: Graph, plan: Plan, defaults: dict[str, Decision], origin: str) -> Plan:
     """`plan`, once it is known to name only what `graph` has. Layers left out stay float."""
     nodes = graph.by_name()
-    edited = [rescale.node for each in plan.smoothings for rescale in each.rescales]
+    edited = [rescale.node for each in plan.recovery.smoothings for rescale in each.rescales]
     unknown = [name for name in plan.layers if name not in defaults]
-    unknown += [n for n in (*plan.residuals, *plan.bias, *edited) if n not in nodes]
+    unknown += [n for n in (*plan.residuals, *plan.recovery.bias, *edited) if n not in nodes]
     if unknown:
         close = difflib.get_close_matches(unknown[0], list(defaults), 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""

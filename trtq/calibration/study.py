@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trtq.calibration.histogram import Histogram
-from trtq.plan import Smoothing
+from trtq.plan import Recovery
 from trtq.signature import Array
 
 
@@ -19,13 +19,12 @@ class Sensitivity:
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
-    """Histograms are those after smoothing. The fields from `smoothings` on come from recovery."""
+    """Histograms are those after smoothing. The fields from `recovery` on need gradients."""
 
     histograms: dict[str, Histogram]
     macs: dict[str, int]
     fp32: dict[str, str]
-    smoothings: tuple[Smoothing, ...] = ()
-    bias: dict[str, Array] = field(default_factory=dict)
+    recovery: Recovery = field(default_factory=Recovery)
     sensitivity: dict[str, Sensitivity] = field(default_factory=dict)
     shares: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: its tensors' noise
     weight_noise: dict[str, float] = field(default_factory=dict)

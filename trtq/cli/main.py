@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -29,6 +30,8 @@ _EXHAUSTED = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # trtq has threads of its own on every core, which numpy's would spin against.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     verbose = False
     try:
         try:

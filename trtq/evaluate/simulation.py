@@ -17,7 +17,9 @@ from trtq.runtime.session import Session
 def simulation(graph: Graph, device: str, workers: int = 1) -> Session:
     """Takes `graph` over."""
     for node in [node for node in graph.nodes if op_of(node) == "QuantizeLinear"]:
-        for slot, tensor in enumerate(node.inputs[:2] if node.inputs[1].dtype == np.float16 else ()):
+        for slot, tensor in enumerate(
+            node.inputs[:2] if node.inputs[1].dtype == np.float16 else ()
+        ):
             if is_constant(tensor):
                 node.inputs[slot] = cast(graph.fresh(tensor.name), tensor, np.float32)
             else:

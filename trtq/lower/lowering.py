@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.constants import along
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
 from trtq.graph.opset import lower_opset
@@ -14,7 +15,7 @@ from trtq.lower.fp16 import convert_to_fp16
 from trtq.lower.qdq import quantize_activations, quantize_weights
 from trtq.lower.qdq_to_dq import fold_weight_quantizers
 from trtq.lower.recovery import correct_biases, smooth
-from trtq.lower.scales import channel_peaks, needs_fp32, scales_for
+from trtq.lower.scales import channel_peaks, needs_fp32, rounded, scales_for
 from trtq.placement.operators import TRT8_OPSET
 from trtq.placement.precision import FP16_TINY
 from trtq.placement.rules import Edge, quantized_edges
@@ -38,9 +39,9 @@ def lower(source: Graph, plan: Plan, target: str = "trt10", *, typed: bool = Tru
     edges = quantized_edges(graph, layers, plan.residuals)
     quantized, nodes = {edge.tensor for edge in edges}, graph.by_name()
     one_scale = {n for n in layers if target == "trt8" and nodes[n].op == "ConvTranspose"}
-    corrected = [name for name in layers if name in plan.bias and name not in one_scale]
-    correct_biases(graph, {name: plan.bias[name] for name in corrected})
-    smoothings = [each for each in plan.smoothings if quantized.intersection(each.tensors)]
+    corrected = [name for name in layers if name in plan.recovery.bias and name not in one_scale]
+    correct_biases(graph, {name: plan.recovery.bias[name] for name in corrected})
+    smoothings = [each for each in plan.recovery.smoothings if quantized.intersection(each.tensors)]
     added = smooth(graph, smoothings)
 
     keep = set(plan.fp32) | {name for name, d in plan.layers.items() if d.precision == "fp32"}
@@ -53,7 +54,10 @@ def lower(source: Graph, plan: Plan, target: str = "trt10", *, typed: bool = Tru
             raise InputError(
                 f"the weight of {name!r} holds NaN or infinity. Export the model again."
             )
-        weights[name, layer.slot] = scales_for(peaks), axis
+        weights[name, layer.slot] = (steps := scales_for(peaks)), axis
+        if axis is not None and (change := plan.recovery.rounding.get(name)) is not None:
+            values = rounded(layer.weight.values, along(steps, axis, change.ndim), change)
+            layer.node.inputs[layer.slot] = graph.constant(layer.weight.name, values)
         keep |= {name} if needs_fp32(peaks) else set()
     narrow = plan.remainder == "fp16" and target != "trt8" and typed
     ranges = {name: np.float64(amax) for name, amax in plan.ranges.items() if name in quantized}

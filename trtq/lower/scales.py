@@ -44,3 +44,11 @@ def quantized(values: Array, scale: Array, zero: Array | int = 0, dtype: type = 
     if np.any(zero):
         codes += zero
     return np.clip(codes, limits.min, limits.max, out=codes).astype(dtype)
+
+
+def rounded(weight: Array, scale: Array, change: Array | None) -> Array:
+    """The values that the nearest codes, plus `change`, stand for."""
+    codes = quantized(weight, scale)
+    if change is not None:
+        codes = np.clip(codes.astype(np.int16) + change, -LEVELS, LEVELS)
+    return np.asarray(codes * scale, np.float32)

@@ -56,8 +56,7 @@ def draft_plan(
         groups=tuple(groups),
         residuals=residual_adds(graph, [name for name, d in layers.items() if d.is_int8]),
         fp32=study.fp32,
-        smoothings=study.smoothings,
-        bias=study.bias,
+        recovery=study.recovery,
     )
 
 

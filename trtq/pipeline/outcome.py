@@ -47,9 +47,13 @@ def planned(
     calibration: Calibration | None,
     histograms: Mapping[str, Histogram],
 ) -> Outcome:
-    corrected = sum(name in plan.bias for name in plan.int8_layers)
-    notes = [f"{lowered.smoothed} tensors smoothed"] * bool(lowered.smoothed)
-    notes += [f"{corrected} biases corrected"] * bool(corrected)
+    int8 = set(plan.int8_layers)
+    counts = {
+        "tensors smoothed": lowered.smoothed,
+        "weights re-rounded": len(int8 & plan.recovery.rounding.keys()),
+        "biases corrected": len(int8 & plan.recovery.bias.keys()),
+    }
+    notes = [f"{what}: {count}" for what, count in counts.items() if count]
     ranges = plan.ranges
     return Outcome(
         graph=lowered.graph,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trtq.calibration.plan_file import fitted_to, read_plan
+from trtq.calibration.plan_file import fitted_to, read_plan, recovery_to_data
 from trtq.calibration.study import Study
 from trtq.calibration.survey import (
     FloatModelError,
@@ -192,7 +192,7 @@ def _cached_plan(job: Job, defaults: dict[str, Decision]) -> Plan:
 def _same_numerics(plan: Plan, other: Plan) -> bool:
     def essence(each: Plan) -> tuple[object, ...]:
         precisions = {name: decision.precision for name, decision in each.layers.items()}
-        recovery = len(each.smoothings), list(each.bias)
+        recovery = recovery_to_data(each.recovery)
         return precisions, each.groups, set(each.residuals), each.remainder, each.fp32, recovery
 
     return essence(plan) == essence(other)

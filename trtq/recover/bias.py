@@ -14,12 +14,16 @@ import numpy as np
 from trtq.calibration.collect import Channels
 from trtq.graph.constants import along
 from trtq.graph.layers import Weighted
-from trtq.lower.scales import channel_peaks, quantized, scales_for
+from trtq.lower.scales import channel_peaks, rounded, scales_for
 from trtq.signature import Array, Shape
 
 
 def bias_correction(
-    layer: Weighted, halves: Sequence[Channels], gains: Array, sizes: tuple[Shape, Shape]
+    layer: Weighted,
+    rounding: Array | None,
+    halves: Sequence[Channels],
+    gains: Array,
+    sizes: tuple[Shape, Shape],
 ) -> Array | None:
     """What to add to the output of a plain `layer`, whose input is smoothed by `gains`.
 
@@ -29,7 +33,7 @@ def bias_correction(
     axis = layer.scale_axis
     scale = scales_for(channel_peaks(weight, axis))
     scale = scale if axis is None else along(scale, axis, weight.ndim)
-    error = layer.kernels(quantized(weight, scale) * scale - weight)
+    error = layer.kernels(rounded(weight, scale, rounding) - weight)
     summed = np.einsum("goit,t->goi", error, _coverage(layer, sizes).astype(np.float32))
     means = [(half.mean * gains).reshape(layer.groups, -1).astype(np.float32) for half in halves]
     first, second = (np.einsum("goi,gi->go", summed, mean).ravel() for mean in means)

@@ -10,6 +10,7 @@ from trtq.calibration.collect import Channels
 from trtq.calibration.histogram import Histogram
 from trtq.calibration.thresholds import CLIP_PENALTY, LEVELS, squared_errors
 from trtq.graph.layers import Weighted
+from trtq.lower.scales import scales_for
 from trtq.placement.precision import FP16_TINY
 from trtq.recover.probe import BINS, CENTRES, Probe
 from trtq.signature import Array
@@ -74,7 +75,8 @@ class Activation:
 
 @dataclass(frozen=True)
 class WeightNoise:
-    """Rounding a weight adds noise in proportion to its step and to the input's variance.
+    """Rounding a weight adds noise in proportion to its step, or to the weight if that is smaller,
+    and to the input's variance.
 
     The input's mean is left out, as bias correction removes that error. What a whole sample shares
     does not average out over positions, so it is weighed by the gradient's sum.
@@ -110,10 +112,18 @@ class WeightNoise:
 
     def total(self, gains: Array) -> float:
         gains = gains.reshape(len(self.magnitudes), 1, -1)
-        steps = (self.magnitudes * (1 / gains).astype(np.float32)).max(2) / LEVELS
-        noise = np.minimum(np.maximum(steps, FP16_TINY) ** 2 / 12, (steps * LEVELS) ** 2)
+        smoothed = self.magnitudes * (1 / gains).astype(np.float32)
+        peaks = smoothed.max(2, keepdims=True)
+        steps = scales_for(peaks.ravel()).reshape(peaks.shape)
+        errors = np.square(
+            np.minimum(smoothed, steps / np.float32(12**0.5), out=smoothed), out=smoothed
+        )
         variance, drift = (
-            (gains**2 * each.reshape(gains.shape)).sum(2)
+            np.einsum(
+                "goi,gi->go",
+                errors,
+                (gains[:, 0] ** 2 * each.reshape(len(gains), -1)).astype(np.float32),
+            )
             for each in (self.source.variance, self.source.drift)
         )
-        return float(self.taps * (noise * (self.squares * variance + self.coherent * drift)).sum())
+        return float(self.taps * (self.squares * variance + self.coherent * drift).sum())

@@ -13,7 +13,9 @@ import numpy as np
 from trtq.calibration.collect import by_channel
 from trtq.evaluate.gradient import Gradients, gradient_workers, map_gradients
 from trtq.graph.ir import Graph
+from trtq.graph.layers import Weighted
 from trtq.placement.rules import Edge
+from trtq.recover.rounding import covariance
 from trtq.runtime.session import spare_cores
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
@@ -35,13 +37,16 @@ class Probe:
     edges: dict[Edge, Any] = field(default_factory=dict)
     squares: dict[str, Array] = field(default_factory=dict)  # by layer and output: sum(g**2)
     coherent: dict[str, Array] = field(default_factory=dict)  # likewise: sum(g)**2
+    covariances: dict[tuple[str, int], Array] = field(default_factory=dict)  # by layer and half
 
     def absorb(self, other: Probe) -> None:
         self.runs += other.runs
         for name, theirs in vars(other).items():
             mine = vars(self)[name]
             for key, value in theirs.items() if name != "runs" else ():
-                finite = np.nan_to_num(value, posinf=0)
+                finite = (
+                    value if np.isfinite(value).all() else np.nan_to_num(value, posinf=0, neginf=0)
+                )
                 mine[key] = mine[key] + finite if key in mine else finite
 
 
@@ -56,6 +61,7 @@ def run_probe(
     axes: Mapping[str, int | None],
     largest: Mapping[str, Array],
     means: Mapping[str, Array],
+    small: Sequence[Weighted],
     device: str,
 ) -> Probe:
     def reduce(position: int, found: Gradients) -> Probe:
@@ -68,10 +74,15 @@ def run_probe(
                 probe.counts[key], probe.weights[key] = _tables(x, g, largest[name])
                 probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
 
-        for_each(tabulate, list(found.slopes))
         with np.errstate(all="ignore"):
+            for layer in small:
+                x, mean = found.values[layer.data.name], means[layer.data.name]
+                probe.covariances[layer.node.name, position % 2] = covariance(
+                    layer, x, mean, position
+                )
             probe.squares = {name: rows.sum(0) for name, rows in found.squares.items()}
             probe.coherent = {name: (rows**2).sum(0) for name, rows in found.sums.items()}
+        for_each(tabulate, list(found.slopes))
         return probe
 
     total = Probe()

@@ -1,4 +1,4 @@
-"""Fit smoothing, ranges and bias corrections to a calibrated model."""
+"""Fit smoothing, ranges, rounding and bias corrections to a calibrated model."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, weighted
 from trtq.lower.recovery import bias_site, smooth
 from trtq.placement.rules import Edge, scale_groups
-from trtq.plan import Smoothing
+from trtq.plan import Recovery, Smoothing
 from trtq.recover.bias import bias_correction
 from trtq.recover.channels import find_freedom
 from trtq.recover.noise import Activation
 from trtq.recover.probe import Probe, run_probe
+from trtq.recover.rounding import fit_rounding, small_layers
 from trtq.recover.smoothing import fit_smoothing
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
@@ -44,6 +45,12 @@ def recover(
     first, second = statistics.halves
     halves = {name: [first[name], second.get(name, first[name])] for name in axes}
     largest = {name: (a + b).largest for name, (a, b) in halves.items()}
+    nodes = graph.by_name()
+    readers: dict[str, list[Weighted]] = {}
+    for edge in edges:
+        if axes[edge.tensor] is not None and (layer := weighted(nodes[edge.node])):
+            readers.setdefault(edge.tensor, []).append(layer)
+    layers = [layer for each in readers.values() for layer in each] if second else []
     probe = run_probe(
         graph,
         samples,
@@ -54,14 +61,11 @@ def recover(
         axes=axes,
         largest=largest,
         means={name: (a + b).mean for name, (a, b) in halves.items()},
+        small=small_layers(layers),
         device=device,
     )
     activations = {name: Activation(name, halves[name], probe, len(runs)) for name in axes}
-    groups, nodes = scale_groups(graph, axes), graph.by_name()
-    readers: dict[str, list[Weighted]] = {}
-    for edge in edges:
-        if axes[edge.tensor] is not None and (layer := weighted(nodes[edge.node])):
-            readers.setdefault(edge.tensor, []).append(layer)
+    groups = scale_groups(graph, axes)
     freedom = find_freedom(
         graph,
         edges,
@@ -75,24 +79,27 @@ def recover(
 
     smoothed = graph.clone()
     smooth(smoothed, fit.smoothings)
+    twins, output_gains = smoothed.by_name(), _output_gains(fit.smoothings, nodes)
     bias: dict[str, Array] = {}
-    twins = smoothed.by_name()
-    output_gains = _output_gains(fit.smoothings, nodes)
-    for name, layers in readers.items() if second else ():
-        for layer in layers:
-            node = layer.node
-            if bias_site(graph, node):
-                twin = Weighted(twins[node.name], layer.slot)
-                sizes = shapes[name], shapes[node.outputs[0].name]
-                shift = bias_correction(twin, halves[name], fit.gains[name], sizes)
-                if shift is not None:
-                    bias[node.name] = _shortened(shift / output_gains.get(node.name, 1))
+    rounding: dict[str, Array] = {}
+    for layer in layers:
+        name, source = layer.node.name, layer.data.name
+        twin, gains = Weighted(twins[name], layer.slot), fit.gains[source]
+        if (name, 1) in probe.covariances and (
+            rounded := fit_rounding(twin, [probe.covariances.pop((name, i)) for i in (0, 1)], gains)
+        ):
+            rounding[name] = rounded[0]
+            fit.weight_noise[name] *= rounded[1]
+        if bias_site(graph, layer.node):
+            sizes = shapes[source], shapes[layer.node.outputs[0].name]
+            shift = bias_correction(twin, rounding.get(name), halves[source], gains, sizes)
+            if shift is not None:
+                bias[name] = _shortened(shift / output_gains.get(name, 1))
     moved = {name: gains for name, gains in fit.gains.items() if (gains != 1).any()}
     return replace(
         study,
         histograms=study.histograms | {n: activations[n].histogram(g) for n, g in moved.items()},
-        smoothings=tuple(fit.smoothings),
-        bias=bias,
+        recovery=Recovery(tuple(fit.smoothings), bias, rounding),
         sensitivity={n: Sensitivity(fit.units[n], fit.curves[n].astype(np.float32)) for n in axes},
         shares=_shares(edges, probe),
         weight_noise=fit.weight_noise,
