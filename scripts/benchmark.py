@@ -39,10 +39,11 @@ def accuracy(lab: Path, name: str, scratch: Path, report: str) -> dict[str, str]
     facts = json.loads(report)
     shapes = ",".join(f"{k}:{'x'.join(map(str, v['opt']))}" for k, v in facts["profile"].items())
     built = measure([*TRTQ, "build", scratch / "trtq.onnx", "--shapes", shapes, "--json"])
+    share = json.loads(built.output)["engine"]["int8_mac_share"]
     return column | {
         "trtq: SQNR that it printed": f"{facts['accuracy']['sqnr_db']:.1f} dB",
         "trtq: layers spared": str(sum(layer["spared"] for layer in facts["layers"])),
-        "trtq: MACs compiled to INT8": f"{json.loads(built.output)['engine']['int8_mac_share']:.1%}",
+        "trtq: MACs compiled to INT8": f"{share:.1%}",
     }
 
 

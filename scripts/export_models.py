@@ -52,7 +52,7 @@ def export(
         example,
         out / "model.onnx",
         input_names=list(data),
-        output_names=outputs,
+        output_names=[f"out_{name}" if name in data else name for name in outputs],
         opset_version=None if dynamo else 17,
         dynamo=dynamo,
     )
@@ -159,7 +159,7 @@ class Stage(nn.Module):
 
 
 class Detector(nn.Module):
-    """One output of boxes in pixels and scores from 0 to 1, from two levels of a feature pyramid."""
+    """One output of boxes in pixels and scores from 0 to 1, from a two-level pyramid."""
 
     def __init__(self) -> None:
         super().__init__()

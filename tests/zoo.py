@@ -1,4 +1,4 @@
-"""The kinds of ordinary graph that crash quantizers. Each returns its outputs, and perhaps an opset."""
+"""Kinds of ordinary graph that crash quantizers. Each returns its outputs and perhaps an opset."""
 
 import numpy as np
 import onnx

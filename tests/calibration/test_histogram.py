@@ -26,6 +26,17 @@ def test_order_and_batching_do_not_matter(seed):
         assert merged.largest == np.abs(values).max()
 
 
+def test_thinning_large_samples_keeps_the_extremes_the_ranges_and_batch_independence():
+    values = heavy_tailed(3, 2 << 20).reshape(2, -1)
+    thinned, whole = Histogram.of_batch(values), Histogram.of(values)
+    apart = Histogram.of_batch(values[1:]) + Histogram.of_batch(values[:1])
+    assert np.array_equal(thinned.counts, apart.counts)
+    assert thinned.largest == whole.largest
+    assert threshold(thinned, "percentile") == pytest.approx(
+        threshold(whole, "percentile"), rel=0.1
+    )
+
+
 def test_counts_agree_with_numpy():
     values = heavy_tailed(0)
     histogram = Histogram.of(values)

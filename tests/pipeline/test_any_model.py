@@ -103,7 +103,23 @@ def test_random_graph(seed):
     assert_sound()
     assert Result().int8
     assert worst_sqnr() > 22
-    assert report.accuracy.sqnr_db <= worst_sqnr() + 0.1  # parts of an output may be lower
+    # Parts of an output may be lower, and ONNX Runtime alone skips some rounding to FP16.
+    assert report.accuracy.sqnr_db <= worst_sqnr() + 0.5
     np.savez("shuffled.npz", x=np.load("calib.npz")["x"][::-1])
     quantize(output="again.onnx", calib="shuffled.npz", cache_dir="other")
     assert Path("again.onnx").read_bytes() == Path("int8.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["unet", "bert_like", "loop", "outputs_that_are_read_or_repeated"])
+def test_a_graph_run_in_segments_gives_the_same_figure(name, monkeypatch):
+    zoo.write(name)
+    whole = quantize(cache_dir="whole").accuracy.sqnr_db
+    monkeypatch.setattr("trtq.runtime.session._SEGMENT_NODES", 2)
+    assert quantize(cache_dir="parts").accuracy.sqnr_db == pytest.approx(whole, abs=1)
+
+
+def test_a_model_with_no_layers_says_so():
+    net = Net()
+    net.save(net.op("Relu", net.input()))
+    assert any("no layer is in INT8" in warning for warning in quantize().warnings)
+    assert_sound()

@@ -1,4 +1,4 @@
-"""Each way in which a quantized graph goes wrong in TensorRT: found by check, mended by quantize."""
+"""Each way that a quantized graph goes wrong in TensorRT: found by check, mended by quantize."""
 
 import numpy as np
 import pytest

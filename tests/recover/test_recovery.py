@@ -99,6 +99,21 @@ def test_bias_correction_removes_the_shift_of_rounded_weights():
     assert worst_sqnr() > worst_sqnr(result="fast.onnx") + 10
 
 
+@pytest.mark.parametrize("smooth_input", [True, False])
+def test_weights_are_re_rounded_only_where_inputs_are_correlated(smooth_input):
+    net = Net(runs=24, spread=1)
+    data = net.normal(24, 16, 12, 12)
+    if smooth_input:
+        data = net.normal(24, 16, 1, 1) + 0.05 * data
+    weight = net.weight(16, 16, 3, 3)
+    weight[:, 0, 0, 0], data[:, 0] = 3, 0  # coarse steps, so that rounding is the main error
+    net.save(net.conv(net.input("x", (1, 16, 12, 12), data), weight=weight, pads=[0] * 4))
+    quantize(output="fast.onnx", fast=True)
+    report = quantize(min_sqnr=0)
+    assert ("weights re-rounded: 1" in report.calibration.recovery) == smooth_input
+    assert worst_sqnr() > worst_sqnr(result="fast.onnx") + (6 if smooth_input else -0.5)
+
+
 def test_auto_clips_outliers_that_nothing_downstream_reads():
     net = Net(runs=24, spread=1)
     weight, data = net.weight(16, 16, 3, 3), net.normal(24, 16, 8, 8)

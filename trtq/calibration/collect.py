@@ -118,7 +118,7 @@ def collect(
 
 def _histogram(name: str, values: Array) -> Histogram:
     try:
-        return Histogram.of(values)
+        return Histogram.of_batch(values)
     except ValueError:
         raise FloatModelError(
             f"the float model itself produces NaN on this data, in tensor {name!r}, before any "

@@ -8,6 +8,7 @@ result depends on the values alone, not on their order or on how they were batch
 
 from __future__ import annotations
 
+import math
 import threading
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from trtq.signature import Array
 _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
+_THINNED_FROM = 1 << 20
 _INFINITY = 0x7F800000
 _CHUNK = 1 << 15  # stays in the processor's cache
 _STARTS = np.concatenate(
@@ -71,6 +73,24 @@ class Histogram:
         counts = np.add.reduceat(windows[0] + windows[1], _STARTS[1:] - 1)
         total = len(flat) if weights is None else weights.sum()
         return Histogram(np.append(total - counts.sum(), counts), abs(largest))
+
+    @staticmethod
+    def of_batch(values: Array) -> Histogram:
+        """A sample of a million values or more counts only every few of them, and its extremes.
+
+        The stride shares no factor with the sample's size, so it visits all rows and columns. It
+        depends on nothing but that sample, so batching still makes no difference.
+        """
+        size = math.prod(values.shape[1:])
+        stride = next((prime for prime in (5, 7, 11, 13) if size % prime), 1)
+        if size < _THINNED_FROM or not len(values):
+            return Histogram.of(values)
+        rows = values.reshape(len(values), size)
+        extremes = np.stack([rows.max(1), rows.min(1)])
+        if not np.isfinite(extremes).all():
+            return Histogram.of(values)
+        thinned = Histogram.of(rows[:, ::stride])
+        return Histogram(thinned.counts * stride, thinned.largest) + Histogram.of(extremes)
 
     def __add__(self, other: Histogram) -> Histogram:
         largest = max(self.largest, other.largest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,7 @@ _EXHAUSTED = {
 def main(argv: Sequence[str] | None = None) -> int:
     # trtq has threads of its own on every core, which numpy's would spin against.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # a large graph is millions of small objects, and little garbage
     verbose = False
     try:
         try:

@@ -53,7 +53,10 @@ class Judge:
                 reference.outputs.append(parts[0])
                 self._labels[name] = parts[0].name, parts[1]
         self._stored = list(dict.fromkeys(tensor.name for tensor in reference.outputs))
-        session = Session(reference.tidy(), device, fuse=fuse, workers=workers)
+        if fuse:
+            session = Session(reference.tidy(), device, fuse=True, workers=workers)
+        else:  # the reference is quantized itself
+            session = simulation(reference.tidy(), device, workers)
 
         def run(feed: Feed) -> Feed:
             with blaming_the_model(feed):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.errors import CheckError

@@ -8,6 +8,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from trtq import files
 from trtq.engine import compat
 from trtq.engine.build import (
@@ -63,7 +65,8 @@ class _Build:
         self.job, self.options, self.backend = job, options, backend
         self.target = options.target or backend.target
         int8 = options.int8 or job.is_quantized
-        self.precision = "int8" if int8 else "fp16" if options.fp16 else "fp32"
+        fp16 = options.fp16 or any(w.dtype == np.float16 for w in job.source.weights.values())
+        self.precision = "int8" if int8 else "fp16" if fp16 else "fp32"
         stem = f"{job.source.path.stem}.{self.precision}"
         if options.implicit:
             _check_implicit(job)

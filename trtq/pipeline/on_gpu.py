@@ -23,7 +23,9 @@ def engine_accuracy(job: Job, options: BuildOptions, outcome: Outcome, plan: Pat
     if not job.has_data or options.fast or custom_operators(job.standard):
         return earlier
     split, graph = split_runs(job.samples), job.standard if job.is_quantized else job.graph
-    judge = outcome.judge or open_judge(job, graph, split.judged, job.survey(graph))
+    judge = outcome.judge or open_judge(
+        job, graph, split.judged, job.survey(graph), fuse=not job.is_quantized
+    )
     if not judge.judges_outputs:
         job.warn("the engine's accuracy was not measured: this model is judged at inner tensors.")
         return earlier

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtq.disjoint_sets import DisjointSets
 from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, bodies, made_by, op_of, producer
@@ -197,31 +198,19 @@ def quantized_edges(graph: Graph, layers: Iterable[str], residuals: Iterable[str
 
 
 def scale_groups(graph: Graph, tensors: Iterable[str]) -> list[tuple[str, ...]]:
-    """Partition `tensors`: those that Concat or MaxPool alone turn into another share its scale."""
-    known, home = graph.all_tensors(), {name: name for name in tensors}
-
-    def root(name: str) -> str:
-        while home[name] != name:
-            home[name] = home[home[name]]
-            name = home[name]
-        return name
-
-    for name in list(home):
-        stack, seen = [known[name]], set()
-        while stack:
-            node = producer(stack.pop())
-            if node is None or op_of(node) not in SHARE_SCALE or id(node) in seen:
-                continue
-            seen.add(id(node))
-            for tensor in node.inputs:
-                if tensor.name in home:
-                    home[root(tensor.name)] = root(name)
-                else:
-                    stack.append(tensor)
-    groups: dict[str, list[str]] = {}
-    for name in home:
-        groups.setdefault(root(name), []).append(name)
-    return [tuple(group) for group in groups.values()]
+    """Partition `tensors`. Two share a scale if Concat and MaxPool alone make one of the other,
+    or both of a third, as they do of a UNet's skip connection."""
+    known, names, sets = graph.all_tensors(), list(tensors), DisjointSets[str]()
+    stack, seen = [known[name] for name in names], set(names)
+    while stack:
+        result = stack.pop()
+        if made_by(result) in SHARE_SCALE:
+            for tensor in result.inputs[0].inputs:
+                if not is_constant(tensor):
+                    sets.join(tensor.name, result.name)
+                    stack += [tensor] * (tensor.name not in seen)
+                    seen.add(tensor.name)
+    return [tuple(group) for group in sets.partition(names)]
 
 
 def range_source(tensor: gs.Tensor, known: Collection[str]) -> str | None:

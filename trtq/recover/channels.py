@@ -19,6 +19,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtq.disjoint_sets import DisjointSets
 from trtq.graph.constants import along, is_constant
 from trtq.graph.ir import Graph, constant_at, constant_slot, given, made_by, op_of, producer
 from trtq.graph.layers import weighted
@@ -75,7 +76,7 @@ class _Tracer:
         axes: Mapping[str, int | None],
     ) -> None:
         self.shapes, self.measured = shapes, axes
-        self.parent = [PINNED]
+        self.sets, self.count = DisjointSets[int](), PINNED + 1
         self.tracks: dict[str, _Track] = {}
         self.sites: list[Site] = []
         self.reach: dict[str, float] = {}
@@ -88,20 +89,12 @@ class _Tracer:
                         self.hints.setdefault(tensor.name, self.hints[name])
 
     def fresh(self, count: int) -> Array:
-        start = len(self.parent)
-        self.parent += range(start, start + count)
-        return np.arange(start, start + count)
-
-    def root(self, variable: int) -> int:
-        while self.parent[variable] != variable:
-            self.parent[variable] = self.parent[self.parent[variable]]
-            variable = self.parent[variable]
-        return variable
+        self.count += count
+        return np.arange(self.count - count, self.count)
 
     def tie(self, left: Array, right: Array) -> None:
         for a, b in zip(left.tolist(), right.tolist(), strict=True):
-            a, b = self.root(a), self.root(b)
-            self.parent[max(a, b)] = min(a, b)
+            self.sets.join(a, b)
 
     def pin(self, tensor: gs.Tensor) -> None:
         if track := self.tracks.get(tensor.name):
@@ -327,7 +320,7 @@ def find_freedom(
         readers.setdefault(edge.tensor, []).append(edge)
     for name, axis in axes.items():
         layers = [weighted(nodes[edge.node]) for edge in readers[name]]
-        pinned = not any(map(tracer.root, variables[name].tolist()))
+        pinned = not any(map(tracer.sets.root, variables[name].tolist()))
         if axis is None or not (pinned and name in alone and all(layers)):
             continue
         if _has_own_kernel(known[name]) and len(variables[name]) > 1:
@@ -338,7 +331,7 @@ def find_freedom(
                     Site(layer.node.name, 1, layer.factor(own, of_outputs=False), -1),
                 ]
 
-    roots = np.array([tracer.root(variable) for variable in range(len(tracer.parent))])
+    roots = np.array([tracer.sets.root(variable) for variable in range(tracer.count)])
     ceiling = np.full(len(roots), MAX_GAIN)
     for name, (_, members) in tracer.tracks.items():
         np.minimum.at(ceiling, roots[members], max(SAFE_PEAK / max(peaks.get(name, 0), 1e-9), 1))

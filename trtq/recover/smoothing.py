@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtq.disjoint_sets import DisjointSets
 from trtq.graph.layers import Weighted
 from trtq.plan import Rescale, Smoothing
 from trtq.recover.channels import MAX_GAIN, PINNED, Freedom, Site
@@ -89,25 +90,15 @@ def _rescales(site: Site, gains: Array, owner: Array) -> Iterator[tuple[int, Res
 
 def _coupled(groups: Sequence[tuple[str, ...]], freedom: Freedom) -> list[list[tuple[str, ...]]]:
     """Gather the scale groups that share gains."""
-    home, first = list(range(len(groups))), np.full(len(freedom.ceiling), -1)
-
-    def root(index: int) -> int:
-        while home[index] != index:
-            home[index] = home[home[index]]
-            index = home[index]
-        return index
-
+    sets, first = DisjointSets[int](), np.full(len(freedom.ceiling), -1)
     for index, group in enumerate(groups):
         variables = np.concatenate([freedom.variables[name] for name in group])
         variables = variables[variables != PINNED]
         for other in np.unique(first[variables]).tolist():
             if other >= 0:
-                home[root(other)] = root(index)
+                sets.join(other, index)
         first[variables] = index
-    spaces: dict[int, list[tuple[str, ...]]] = {}
-    for index, group in enumerate(groups):
-        spaces.setdefault(root(index), []).append(group)
-    return list(spaces.values())
+    return [[groups[index] for index in space] for space in sets.partition(range(len(groups)))]
 
 
 class _Space:

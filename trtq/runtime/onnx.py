@@ -14,6 +14,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state
 
 from trtq.errors import InputError, MachineError, TrtqError
+from trtq.progress import log
 from trtq.signature import Array, Feed
 
 _CUDA = "CUDAExecutionProvider"
@@ -57,15 +58,21 @@ def open_session(
     device: str = "cpu",
     fuse: bool = False,
     threads: int = 1,
+    pool: bool = True,
 ) -> Any:
-    """Nodes run in the order given. Without `fuse`, each means exactly what it says."""
+    """Nodes run in the order given. Without `fuse`, each means exactly what it says.
+
+    With `pool`, the session keeps its memory between runs.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_cpu_mem_arena = pool
     options.enable_mem_pattern = False
     options.use_deterministic_compute = True
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not fuse:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in (external or {}).values()]
@@ -80,10 +87,19 @@ def open_session(
             model.SerializeToString(), options, providers=providers, enable_fallback=0
         )
     except Exception as error:  # its errors share no base class
-        raise _explain(error) from None
+        if not fuse:
+            raise _explain(error) from None
+        log.debug("ONNX Runtime's fusions failed, so it runs without them: %s", error)
+        return open_session(model, external, device=device, threads=threads, pool=pool)
     if device == "cuda" and _CUDA not in session.get_providers():
         raise MachineError(f"--device cuda: the CUDA provider did not start. {_CUDA_REMEDY}")
     return session
+
+
+def element_type(declared: str) -> np.dtype[Any]:
+    """Of a session's `tensor(float)`."""
+    code = onnx.TensorProto.DataType.Value(declared.removeprefix("tensor(")[:-1].upper())
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
 def run_session(session: Any, feed: Feed) -> list[Array]:

@@ -7,7 +7,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -18,12 +18,13 @@ from trtq.graph.convert import declare_as_external, declare_as_inputs, to_proto
 from trtq.graph.ir import Graph, op_of, reroute
 from trtq.graph.protos import onnx_type
 from trtq.graph.writer import PRIME_PERIOD, Writer
-from trtq.runtime.onnx import core_count, open_session, run_session
+from trtq.runtime.onnx import core_count, element_type, open_session, run_session
 from trtq.signature import Feed
 
 _COPY_LIMIT_BYTES = (
     1 << 29
 )  # larger weights are lent to ONNX Runtime, which then cannot repack them
+_SEGMENT_NODES = 2000
 _IN_FLIGHT_BYTES = 3 << 28
 T = TypeVar("T")
 R = TypeVar("R")
@@ -56,26 +57,80 @@ class Session:
         lend = device == "cpu" and (once or size > _COPY_LIMIT_BYTES)
         if lend:
             _widen_while_running(graph)
-        model, weights = to_proto(graph)
-        for value in model.graph.output:
-            value.ClearField("type")  # a declared shape may be stale
-        arrays = {name: np.ascontiguousarray(weight.values) for name, weight in weights.items()}
-        if lend:
-            declare_as_inputs(model, weights)
-        else:
-            for weight in weights.values():
-                declare_as_external(model, weight, location="memory")
-        self._lent = arrays if lend else {}
         self._names = [tensor.name for tensor in graph.outputs]
         self._inputs = [tensor.name for tensor in graph.inputs]
+        self._lent: Feed = {}
+        self._stages: list[_Stage] = []
+        parts = _segments(graph)
         threads = max(1, core_count() - workers + 1)
-        self._session = open_session(
-            model, None if lend else arrays, device=device, fuse=fuse, threads=threads
-        )
+        for index, part in enumerate(parts):
+            model, weights = to_proto(part)
+            for value in model.graph.output:
+                value.ClearField("type")  # a declared shape may be stale
+            arrays = {
+                name: self._lent[name]
+                if name in self._lent
+                else np.ascontiguousarray(weight.values)
+                for name, weight in weights.items()
+            }
+            if lend:
+                declare_as_inputs(model, weights)
+                self._lent |= arrays
+            else:
+                for weight in weights.values():
+                    declare_as_external(model, weight, location="memory")
+            session = open_session(
+                model,
+                None if lend else arrays,
+                device=device,
+                fuse=fuse,
+                threads=threads,
+                pool=len(parts) == 1,
+            )
+            for tensor, declared in zip(part.outputs, session.get_outputs(), strict=True):
+                if index < len(parts) - 1 and not is_constant(tensor):
+                    tensor.dtype, tensor.shape = element_type(declared.type), None
+            later = {tensor.name for each in parts[index + 1 :] for tensor in each.inputs}
+            reads = [value.name for value in model.graph.input]
+            self._stages.append(_Stage(session, reads, [t.name for t in part.outputs], later))
 
     def __call__(self, feed: Feed) -> Feed:
-        given = {name: feed[name] for name in self._inputs}
-        return dict(zip(self._names, run_session(self._session, given | self._lent), strict=True))
+        values, wanted = {name: feed[name] for name in self._inputs}, set(self._names)
+        for session, reads, writes, later in self._stages:
+            given = {name: values[name] if name in values else self._lent[name] for name in reads}
+            values |= zip(writes, run_session(session, given), strict=True)
+            values = {
+                name: each for name, each in values.items() if name in later or name in wanted
+            }
+        return {name: values[name] for name in self._names}
+
+
+class _Stage(NamedTuple):
+    session: Any
+    reads: list[str]
+    writes: list[str]
+    later: set[str]  # what the stages after it read
+
+
+def _segments(graph: Graph) -> list[Graph]:
+    """Consecutive parts of a long graph, as ONNX Runtime's loading is quadratic in its length."""
+    containers = any("Sequence" in node.op or "Optional" in node.op for node in graph.nodes)
+    if len(graph.nodes) <= 2 * _SEGMENT_NODES or containers:
+        return [graph]
+    parts: list[Graph] = []
+    needed = {tensor.name: tensor for tensor in graph.outputs}
+    for start in reversed(range(0, len(graph.nodes), _SEGMENT_NODES)):
+        part = Graph(graph.header, graph.opset)
+        part.nodes = graph.nodes[start : start + _SEGMENT_NODES]
+        made = {tensor.name for node in part.nodes for tensor in node.outputs}
+        part.outputs = [
+            t for t in needed.values() if t.name in made or (is_constant(t) and not parts)
+        ]
+        read = (t for node in part.nodes for t in node.inputs if t.name and not is_constant(t))
+        part.inputs = list({t.name: t for t in read if t.name not in made}.values())
+        needed |= {tensor.name: tensor for tensor in part.inputs}
+        parts += [part] * bool(part.outputs)
+    return parts[::-1]
 
 
 def worker_count(bytes_per_run: int, device: str = "cpu") -> int:
