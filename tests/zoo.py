@@ -71,7 +71,7 @@ def weight_on_the_left(n):
     return (n.op("MatMul", n.weight(32, 32), x),)
 
 
-@case(3, axis=None)
+@case(2, axis=None)
 def weights_of_rank_1_and_3(n):
     x = n.op("Relu", n.linear(n.input("x", (1, 4, 12, 32))))
     return n.op("MatMul", x, n.weight(4, 32, 32, axis=2)), n.op("MatMul", x, n.normal(32))

@@ -28,6 +28,10 @@ def test_a_residual_input_shares_its_pair_and_outputs_get_none():
     result = Result()
     assert result.dq("add", 1).name == result.dq("enter", 0).name
     assert result.dq("add", 0) is None
+    for calib in None, "calib.npz":
+        quantize(calib=calib, fast=True, exclude="Add")
+        assert Result().dq("add", 1) is None
+        assert len(Result().int8) == 4
 
 
 def test_a_transformers_residual_stream_stays_float():

@@ -327,4 +327,7 @@ def derivative(step: Step, *, exact: bool = True) -> Tensor:
     """Without `exact`, every operator is treated as one without a rule."""
     op = op_of(step.node)
     rule = _OF_ANY_INPUT.get(op) or (_OF_FIRST_INPUT.get(op) if step.slot == 0 else None)
+    exact = exact and all(
+        is_constant(t) or t.name in step.shapes for t in step.node.inputs if t.name
+    )
     return (rule(step) if rule and exact else None) or _unknown(step)

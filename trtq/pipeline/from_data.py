@@ -18,6 +18,7 @@ from trtq.graph.layers import LAYER_OPS, count_macs
 from trtq.pipeline.draft import candidate_edges, draft_plan
 from trtq.pipeline.guard import Guard
 from trtq.pipeline.job import Job
+from trtq.placement.patterns import allowed_residuals
 from trtq.placement.precision import complete_peaks, fp32_nodes, tensors_to_watch
 from trtq.plan import Decision, Plan
 from trtq.progress import log
@@ -94,13 +95,16 @@ def observe(
 
 def draft(job: Job, study: Study, decisions: Mapping[str, Decision]) -> Plan:
     request = job.request
-    return draft_plan(
+    plan = draft_plan(
         job.graph,
         study,
         decisions,
         digest=job.source.digest,
         method=request.method,
         remainder=request.remainder,
+    )
+    return replace(
+        plan, residuals=allowed_residuals(plan.residuals, request.exclude, request.include)
     )
 
 

@@ -17,7 +17,9 @@ from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import is_float
 from trtq.graph.load import load_as_is
+from trtq.graph.passes.name_nodes import name_nodes
 from trtq.pipeline.job import Job
+from trtq.placement.patterns import allowed_residuals
 from trtq.placement.rules import quantized_edges, range_source, residual_adds, scale_groups
 from trtq.plan import Decision, Plan, ScaleGroup
 
@@ -59,6 +61,7 @@ def plan_from_table(job: Job, table: Path, study: Study, decisions: Mapping[str,
         for name, d in decisions.items()
     }
     layers = [name for name in layers if name not in blind]
+    adds = [name for name in residual_adds(graph, layers) if name not in blind]
     return Plan(
         model=job.source.digest,
         method="table",
@@ -68,7 +71,7 @@ def plan_from_table(job: Job, table: Path, study: Study, decisions: Mapping[str,
             ScaleGroup(group, LEVELS * max(found[tensor] for tensor in group))
             for group in scale_groups(graph, found)
         ),
-        residuals=tuple(name for name in residual_adds(graph, layers) if name not in blind),
+        residuals=allowed_residuals(adds, job.options.exclude, job.options.include),
         fp32=study.fp32,
     )
 
@@ -76,6 +79,7 @@ def plan_from_table(job: Job, table: Path, study: Study, decisions: Mapping[str,
 def table_scales(job: Job) -> dict[str, float]:
     """A scale for every float activation of the user's own model, with no recovery applied."""
     graph, samples = load_as_is(job.source), job.samples
+    name_nodes(graph)
     varying = {tensor.name for tensor in graph.inputs}
     for node in graph.nodes:
         if any(tensor.name in varying for tensor in node.inputs):

@@ -22,8 +22,9 @@ from trtq.pipeline.from_model import convert_model
 from trtq.pipeline.from_table import plan_from_table
 from trtq.pipeline.job import Job
 from trtq.pipeline.outcome import Outcome, planned, require_target, verify
+from trtq.placement.patterns import allowed_residuals, overruled
 from trtq.placement.precision import complete_peaks, fp32_nodes
-from trtq.placement.rules import default_decisions, overruled, residual_adds
+from trtq.placement.rules import default_decisions, residual_adds
 from trtq.plan import Decision, Plan
 from trtq.results import Calibration
 
@@ -60,6 +61,7 @@ def prepare_int8(job: Job, target: str) -> Outcome:
         _refuse_options(job, [name for name in STEERING if name != "min_sqnr"])
     if not job.has_data:
         _refuse_guard(job, source)
+        _note_idle_options(job, source)
     outcome = convert_model(job, target) if source == "model" else _quantize(job, source, target)
     verify(job, outcome)
     if source == "synthetic":
@@ -94,6 +96,14 @@ def _refuse_guard(job: Job, source: str) -> None:
     for name in ("min_sqnr", "metric"):
         if getattr(options, name) is not None and not held:
             raise InputError(f"--{name.replace('_', '-')} needs real samples. {_PASS_DATA}")
+
+
+def _note_idle_options(job: Job, source: str) -> None:
+    names = ["samples", "pixel_scale", "mean", "std", "bgr", *["method"] * (source == "table")]
+    if idle := [
+        f"--{name.replace('_', '-')}" for name in names if is_given(getattr(job.options, name))
+    ]:
+        job.warn(f"without samples in --calib there is no use for {', '.join(idle)}.")
 
 
 def _quantize(job: Job, source: str, target: str) -> Outcome:
@@ -156,7 +166,10 @@ def _amended(job: Job, plan: Plan) -> Plan:
     amended = replace(plan, layers=layers, remainder=options.remainder or plan.remainder)
     affected = set(residual_adds(job.graph, changed))
     wanted = residual_adds(job.graph, [name for name in changed if layers[name].is_int8])
-    return replace(amended, residuals=(*(n for n in plan.residuals if n not in affected), *wanted))
+    residuals = *(name for name in plan.residuals if name not in affected), *wanted
+    return replace(
+        amended, residuals=allowed_residuals(residuals, options.exclude, options.include)
+    )
 
 
 def _given_plan(job: Job, defaults: dict[str, Decision]) -> Plan | None:

@@ -6,17 +6,13 @@ transformer's residual stream, whose outliers INT8 cannot hold.
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.disjoint_sets import DisjointSets
-from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, bodies, made_by, op_of, producer
 from trtq.graph.layers import LAYER_OPS, weighted
@@ -68,6 +64,8 @@ def _objection(node: gs.Node, gates: Collection[str]) -> str | None:
         return "multiplies two activations, as attention does: INT8 costs much accuracy here"
     if node.op == "ConvTranspose" and layer.groups > 1:
         return "grouped ConvTranspose: no weight axis lists its output channels"
+    if layer.axis is None:
+        return "its weight is a vector: there is too little work for INT8 to save"
     if node.name in gates:
         return "squeeze-and-excite gate: INT8 adds kernels and saves no work"
     return None
@@ -92,52 +90,6 @@ def _gate_layers(graph: Graph) -> set[str]:
             if op_of(node) in LAYER_OPS:
                 branch.append(node.name)
     return found
-
-
-def overruled(
-    graph: Graph, decisions: Mapping[str, Decision], exclude: Sequence[str], include: Sequence[str]
-) -> dict[str, Decision]:
-    """Apply the user's patterns. `include` wins, so that it can make exceptions to `exclude`."""
-    result, nodes = dict(decisions), graph.by_name()
-    for pattern in exclude:
-        for name in _matches(pattern, decisions, "--exclude"):
-            result[name] = _pinned(result[name], "fp16", f"--exclude {pattern}")
-    for pattern in include:
-        names = _matches(pattern, decisions, "--include")
-        possible = [name for name in names if name in nodes and can_be_int8(nodes[name])]
-        if not possible:
-            raise InputError(
-                f"--include {pattern!r}: layer {names[0]!r} cannot be INT8 "
-                f"({decisions[names[0]].reason}). Drop the pattern."
-            )
-        for name in possible:
-            result[name] = _pinned(result[name], "int8", f"--include {pattern}")
-    return result
-
-
-def _pinned(decision: Decision, precision: str, reason: str) -> Decision:
-    return replace(decision, precision=precision, reason=reason, pinned=True, spared=False)
-
-
-def _matches(pattern: str, decisions: Mapping[str, Decision], flag: str) -> list[str]:
-    if pattern in decisions:  # a name may hold brackets
-        return [pattern]
-    names = [
-        name
-        for name, decision in decisions.items()
-        if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(decision.op, pattern)
-    ]
-    if names:
-        return names
-    known = [*dict.fromkeys(decision.op for decision in decisions.values()), *decisions]
-    word = pattern.strip("*").lower()
-    close = [name for name in known if word in name.lower()][:3]
-    close = close or difflib.get_close_matches(pattern, known, 3, 0.5) or known[:3]
-    hint = f" Did you mean {', '.join(map(repr, close))}?" if close else ""
-    raise InputError(
-        f"{flag} {pattern!r} matches the name or operator of no Conv, ConvTranspose, Gemm or "
-        f"MatMul.{hint}"
-    )
 
 
 def residual_branch(add: gs.Node, layers: Collection[str] | None = None) -> tuple[str, int] | None:

@@ -61,7 +61,7 @@ def channel_axes(
     for edge in edges:
         node, axis = nodes[edge.node], None
         if node.op == "Add":
-            axis = 1
+            axis = 1 if len(shapes[edge.tensor]) == len(shapes[node.outputs[0].name]) else None
         elif (layer := weighted(node)) and layer.is_plain:
             axis = layer.channel_axis % len(shapes[edge.tensor])
         votes.setdefault(edge.tensor, set()).add(axis)
