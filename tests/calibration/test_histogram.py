@@ -28,8 +28,8 @@ def test_order_and_batching_do_not_matter(seed):
 
 def test_thinning_large_samples_keeps_the_extremes_the_ranges_and_batch_independence():
     values = heavy_tailed(3, 2 << 20).reshape(2, -1)
-    thinned, whole = Histogram.of_batch(values), Histogram.of(values)
-    apart = Histogram.of_batch(values[1:]) + Histogram.of_batch(values[:1])
+    thinned, whole = Histogram.of_batch(values, 20), Histogram.of(values)
+    apart = Histogram.of_batch(values[1:], 20) + Histogram.of_batch(values[:1], 20)
     assert np.array_equal(thinned.counts, apart.counts)
     assert thinned.largest == whole.largest
     assert threshold(thinned, "percentile") == pytest.approx(

@@ -98,7 +98,7 @@ def collect(
 
         def summarize(name: str) -> None:
             values = results.pop(name)
-            found.histograms[name] = histogram = _histogram(name, values)
+            found.histograms[name] = histogram = _histogram(name, values, samples.count)
             found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
             if axes and name in axes:
                 if histogram.has_infinity:
@@ -116,9 +116,9 @@ def collect(
     return statistics
 
 
-def _histogram(name: str, values: Array) -> Histogram:
+def _histogram(name: str, values: Array, samples: int) -> Histogram:
     try:
-        return Histogram.of_batch(values)
+        return Histogram.of_batch(values, samples)
     except ValueError:
         raise FloatModelError(
             f"the float model itself produces NaN on this data, in tensor {name!r}, before any "

@@ -19,7 +19,7 @@ from trtq.signature import Array
 _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
-_THINNED_FROM = 1 << 20
+_THINNED_FROM = 1 << 24
 _INFINITY = 0x7F800000
 _CHUNK = 1 << 15  # stays in the processor's cache
 _STARTS = np.concatenate(
@@ -75,15 +75,16 @@ class Histogram:
         return Histogram(np.append(total - counts.sum(), counts), abs(largest))
 
     @staticmethod
-    def of_batch(values: Array) -> Histogram:
-        """A sample of a million values or more counts only every few of them, and its extremes.
+    def of_batch(values: Array, samples: int) -> Histogram:
+        """Where all `samples` together have tens of millions of values, count only every few of
+        them, and each sample's extremes.
 
-        The stride shares no factor with the sample's size, so it visits all rows and columns. It
-        depends on nothing but that sample, so batching still makes no difference.
+        The stride shares no factor with a sample's size, so it visits all rows and columns. Order
+        and batching still make no difference.
         """
         size = math.prod(values.shape[1:])
         stride = next((prime for prime in (5, 7, 11, 13) if size % prime), 1)
-        if size < _THINNED_FROM or not len(values):
+        if size < _CHUNK or size * samples < _THINNED_FROM or not len(values):
             return Histogram.of(values)
         rows = values.reshape(len(values), size)
         extremes = np.stack([rows.max(1), rows.min(1)])
