@@ -3,8 +3,9 @@
 
     python scripts/export_models.py OUT --photos FOLDER [NAME ...]
 
-Needs torch, transformers, timm, diffusers, onnxscript, onnx and pillow, and downloads from
-huggingface.co. The detector and the diffusion UNet have real architectures but random weights.
+Needs torch, transformers, diffusers, onnxscript, onnx and pillow, for DETR also timm and
+torchvision, and downloads from huggingface.co.
+The detector and the diffusion UNet have real architectures but random weights.
 Text is this repository's documentation, and sound is made of tones.
 """
 

@@ -31,12 +31,15 @@ class Guard:
     def spare(self, plan: Plan, accuracy: Accuracy, study: Study) -> tuple[Plan, Accuracy]:
         if _sqnr(accuracy) >= search.GOOD_ENOUGH_DB:
             return plan, accuracy
-        if not (names := search.cheap_and_harmful(plan, residual_noise(study, plan))):
-            return plan, accuracy
-        candidate = plan.sparing(names, "spared: it causes much error for little work")
-        measured = self.measure(candidate, f"Trying {len(names)} layers in float")
-        better = _sqnr(measured) - _sqnr(accuracy) >= search.WORTHWHILE_DB
-        return (candidate, measured) if better else (plan, accuracy)
+        names = search.cheap_and_harmful(plan, residual_noise(study, plan))
+        free = search.without_work(plan, names)
+        trials = [(names, search.WORTHWHILE_DB)] * (names != free) + [(free, 0.0)] * bool(free)
+        for chosen, gain in trials:
+            candidate = plan.sparing(chosen, "spared: it causes much error for little work")
+            measured = self.measure(candidate, f"Trying {len(chosen)} of the layers in float")
+            if _sqnr(measured) - _sqnr(accuracy) >= gain:
+                return candidate, measured
+        return plan, accuracy
 
     def hold(self, plan: Plan, accuracy: Accuracy) -> tuple[Plan, Accuracy]:
         """Raises CheckError if no plan meets the targets."""

@@ -13,6 +13,7 @@ GOOD_ENOUGH_DB = 35.0
 WORTHWHILE_DB = 2.0
 MOST_LAYERS = 6
 MOST_MACS = 0.03
+_NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
 _LEAST_SHARE = 0.04  # of the remaining noise, for a layer to be worth giving up
 _MOST_TRIALS = 10
@@ -44,6 +45,16 @@ def cheap_and_harmful(plan: Plan, other_noise: float) -> list[str]:
     best = max(choices, key=lambda choice: sum(noise[name] for name in choice))
     left = total - sum(noise[name] for name in best)
     return [name for name in best if noise[name] > _LEAST_SHARE * left]
+
+
+def without_work(plan: Plan, names: list[str]) -> list[str]:
+    """Those of `names` that cost nothing to spare, such as a classifier's last layer.
+
+    Their inputs are so small that calibration sees little of their tails, and one clipped value
+    can ruin a sample. So they are worth more than the held-out samples show.
+    """
+    total = sum(decision.macs or 0 for decision in plan.layers.values())
+    return [name for name in names if (plan.layers[name].macs or 0) < _NO_WORK * total]
 
 
 def fewest_to_move(
