@@ -169,7 +169,7 @@ def sqnr(want, got, axis=None):
     want, got = (np.asarray(each, np.float64) for each in (want, got))
     others = None if axis is None else tuple(i for i in range(want.ndim) if i != axis % want.ndim)
     signal, noise = (want**2).sum(others), ((got - want) ** 2).sum(others)
-    return float(np.min(10 * np.log10((signal + 1e-300) / (noise + 1e-300))))
+    return float(np.min(10 * (np.log10(signal + 1e-300) - np.log10(noise + 1e-300))))
 
 
 def worst_sqnr(original="model.onnx", result="int8.onnx", axis=None, data="calib.npz"):

@@ -124,7 +124,7 @@ def _range_problem(
 
 
 def _written_out_norm(reduction: gs.Node) -> Iterator[gs.Node]:
-    """From the square before `reduction` to the division by its root."""
+    """From the mean and the square before `reduction` to the division by its root."""
     if op_of(reduction) not in ops.SUMS | ops.SUMS_OF_SQUARES:
         return
     squares = [
@@ -135,6 +135,9 @@ def _written_out_norm(reduction: gs.Node) -> Iterator[gs.Node]:
     if not squares and reduction.op in ops.SUMS:
         return
     yield from squares
+    for centring in (node for square in squares for node in producers(square) if node.op == "Sub"):
+        yield centring
+        yield from (node for node in producers(centring) if node.op in ops.SUMS)
     stack = [(reduction, 0)]
     while stack:
         node, depth = stack.pop()
