@@ -1,0 +1,160 @@
+"""The options of `quantize` and `calibrate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtq import option_types as types
+from trtq.errors import InputError
+from trtq.option_types import BOOLEAN, PATH, PATHS, PATTERNS, number, one_of
+from trtq.options.data import DATA_HELP, DataOptions
+from trtq.options.declaring import Affects, Group, option
+from trtq.targets import DEFAULT_TARGET, Target, find_target
+
+DEFAULT_MIN_SQNR_DB = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(DataOptions):
+    """The keywords of `trtq.quantize` and `trtq.calibrate`. None leaves a choice to the cache."""
+
+    calib: Any = option(
+        None,
+        types.ANYTHING,
+        Group.SCALES,
+        f"{DATA_HELP}; or a TensorRT text cache; or the word synthetic (default: the model's "
+        "entry in calib_cache/)",
+        "DATA",
+    )
+    method: str | None = option(
+        None,
+        one_of("auto", "max", "percentile", "entropy", "mse"),
+        Group.SCALES,
+        "how ranges are chosen (default: auto)",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    fast: bool = option(
+        False,
+        BOOLEAN,
+        Group.SCALES,
+        "one pass: no accuracy recovery and no guard",
+        affects=Affects.PLAN,
+    )
+    min_sqnr: float | None = option(
+        None,
+        number(float),
+        Group.ACCURACY,
+        "the floor on what fresh data should reach in every output, in dB (default: 15)",
+        "DB",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    metric: str | Path | Callable[..., float] | None = option(
+        None,
+        types.METRIC,
+        Group.ACCURACY,
+        "also guard agreement with the float model: top1, boxes, mask or cosine; or a file with "
+        "your own evaluate(run) or agreement(want, got)",
+        "KIND|FILE.py",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    max_drop: float | None = option(
+        None, number(float, 0), Group.ACCURACY, "the absolute drop that the metric may take", "X"
+    )
+    exclude: tuple[str, ...] = option(
+        (),
+        PATTERNS,
+        Group.ACCURACY,
+        "keep nodes or operators out of INT8",
+        "GLOB",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    include: tuple[str, ...] = option(
+        (),
+        PATTERNS,
+        Group.ACCURACY,
+        "put nodes or operators in INT8",
+        "GLOB",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    plan: Path | None = option(
+        None, PATH, Group.ACCURACY, "follow this plan", "FILE", affects=Affects.PLAN, steering=True
+    )
+    save_plan: Path | None = option(
+        None, PATH, Group.ACCURACY, "write the plan as JSON, to edit", "FILE", steering=True
+    )
+    remainder: str | None = option(
+        None,
+        one_of("fp16", "fp32"),
+        Group.ACCURACY,
+        "the type of what is not INT8 (default: fp16)",
+        affects=Affects.PLAN,
+    )
+    target: str | None = option(
+        None,
+        types.TARGET,
+        Group.TARGET,
+        "a version such as 10.3; rtx; trt8 for 8.5 and 8.6; or trt10 for all later ones (default: "
+        "trt10; for build, the one installed)",
+        "VERSION",
+    )
+    qdq_weights: bool = option(
+        False,
+        BOOLEAN,
+        Group.TARGET,
+        "write weights as floats behind Q and DQ, for a TensorRT that refuses INT8 constants",
+        affects=Affects.ENGINE,
+        steering=True,
+    )
+    fp32_scales: bool = option(
+        False,
+        BOOLEAN,
+        Group.TARGET,
+        "keep Q and DQ in FP32, for a TensorRT that refuses FP16 scales",
+        affects=Affects.ENGINE,
+        steering=True,
+    )
+    sparsity: str = option(
+        "disable",
+        one_of("disable", "enable", "force"),
+        Group.TARGET,
+        "enable: let TensorRT use sparse kernels for weights that are pruned 2:4; force is only "
+        "for the trtexec command that quantize prints (default: disable)",
+        affects=Affects.ENGINE,
+    )
+    plugins: tuple[Path, ...] = option(
+        (),
+        PATHS,
+        Group.TARGET,
+        "plugin libraries for TensorRT to load",
+        "LIB.so",
+        aliases=("--staticPlugins",),
+    )
+    cache_dir: Path | None = option(
+        None, PATH, Group.SCALES, "where calibrations are kept (default: calib_cache)", "DIR"
+    )
+    cache: bool = option(True, BOOLEAN, Group.SCALES, "write to the cache")
+    report: tuple[Path, ...] = option(
+        (), PATHS, Group.PRINTING, "write a .json or .html report", "FILE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.metric is None) != (self.max_drop is None):
+            raise InputError("--metric and --max-drop X go together. Give both.")
+        if self.fast and (self.metric is not None or self.min_sqnr is not None):
+            raise InputError("--fast skips the guard that --min-sqnr and --metric set. Drop one.")
+        for path in self.report:
+            if path.suffix.lower() not in (".json", ".html", ".htm"):
+                raise InputError(f"--report {path}: the name must end in .json or .html.")
+
+    def chosen_target(self, default: Target = DEFAULT_TARGET) -> Target:
+        target = default if self.target is None else find_target(self.target)
+        return target.in_form(qdq_weights=self.qdq_weights, fp32_scales=self.fp32_scales)
