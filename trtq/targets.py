@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from trtq.errors import InputError
 from trtq.releases import imports
 from trtq.releases.faults import Fault
+from trtq.releases.formats import SUPPORT
 from trtq.releases.span import NEWEST_KNOWN, NEWEST_KNOWN_RTX, OLDEST, Release, Span, spelled
 
 _VERSION = re.compile(r"(?:trt)?([0-9]{1,2})(?:\.([0-9]{1,2})(?:\.\w+)*)?")
@@ -26,7 +27,7 @@ class Target:
     types: frozenset[str]  # by NumPy's names
     highest_opset: int | None  # None: any that trtq reads
     faults: frozenset[Fault]  # that any of them has
-    formats: tuple[str, ...]  # names in `formats.FORMATS`
+    formats: tuple[str, ...]  # names in `formats.FORMATS`, that any of them runs
     # Float types come from the graph. Otherwise the graph and its scales stay FP32, and the
     # builder's flags bring FP16.
     strongly_typed: bool
@@ -63,7 +64,7 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
         types=frozenset(kind for kind, span in imports.TYPES.items() if span.covers(releases)),
         highest_opset=imports.highest_opset(releases),
         faults=frozenset(fault for fault in Fault if fault.releases.overlaps(releases)),
-        formats=("int8",),
+        formats=tuple(name for name, each in SUPPORT.items() if each.releases.overlaps(releases)),
         strongly_typed=since_10,
         takes_quantized_constants=since_10,
         takes_fp16_scales=since_10,

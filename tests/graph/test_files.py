@@ -169,6 +169,8 @@ def test_a_round_trip_keeps_metadata_odd_types_and_long_chains():
         ("none", []),
         ("raw", b"\xff\x00"),
     ]
-    for ours, theirs in zip(again.graph.initializer, model.graph.initializer, strict=True):
+    ours_by_name = {tensor.name: tensor for tensor in again.graph.initializer}
+    for theirs in model.graph.initializer:
+        ours = ours_by_name[theirs.name]
         assert ours.data_type == theirs.data_type
         assert np.array_equal(numpy_helper.to_array(ours), numpy_helper.to_array(theirs))

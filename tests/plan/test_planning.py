@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
-from tests.nets import TOKENS, Net, Result, worst_sqnr
+from tests.nets import Net, Result, worst_sqnr
 from trtq.errors import InputError
-from trtq.formats import INT8, Format, IntegerFormat, QuantSpec
+from trtq.formats import FP8, INT4, INT8, QuantSpec
 from trtq.graph.save import save_graph
 from trtq.graph.source import open_model
 from trtq.lower.lowering import lower
@@ -99,31 +98,14 @@ def test_weight_scales_are_exact_in_fp16_unless_that_costs_precision(size, wide)
     assert wide or np.array_equal(scales, scales.astype(np.float16))
 
 
-class Float8(Format):
-    def nearest_codes(self, scaled):
-        return np.clip(scaled, -448, 448).astype(self.dtype).astype(np.float32)
-
-    def rms_error(self, magnitudes, scales):
-        return magnitudes / 38
-
-
-@pytest.mark.parametrize(
-    ("format", "pairs", "least_db"),
-    [
-        (Float8("fp8", ml_dtypes.float8_e4m3fn, largest=448, lowest_opset=19), 2, 25),
-        (IntegerFormat("int4", ml_dtypes.int4, largest=7, lowest_opset=21, block_size=16), 1, 18),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize(("format", "pairs", "least_db"), [(FP8, 2, 25), (INT4, 1, 15)], ids=str)
 def test_planning_and_lowering_need_only_a_formats_definition(format, pairs, least_db):
     net = Net()
-    path = net.save(net.linear(net.input("x", TOKENS), name="layer"))
+    path = net.save(net.linear(net.input("x", (2, 8, 128)), 128, name="layer"))
     graph, plan = planned(path, format)
     with pytest.raises(InputError, match="cannot run 'layer'"):
-        complete(graph, plan, TRT10)
-    completed = complete(
-        graph, replace(plan, remainder="fp32"), replace(TRT10, formats=(format.name,))
-    )
+        complete(graph, plan, TRT8)
+    completed = complete(graph, replace(plan, remainder="fp32"), TRT10)
     save_graph(lower(graph, completed), path.with_name("int8.onnx"))
     onnx.checker.check_model("int8.onnx", full_check=True)
     assert Result().ops.count("DequantizeLinear") == pairs

@@ -8,16 +8,21 @@ keeps some values inside a fused kernel wider, which makes this the pessimistic 
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtq.graph.constants import cast, is_constant
+from trtq.formats import FP8, INT4
+from trtq.graph.constants import cast, derive, is_constant
 from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import MOVES
+from trtq.graph.quantizers import Quantizer, ScaleLayout
 from trtq.graph.types import infer_types
 from trtq.ort.session import Session
+from trtq.signature import Array
 
 # Their FP16 results are exact already.
 _NEVER_ROUND = MOVES | {"Constant", "DequantizeLinear", "Concat", "Relu", "MaxPool"}
@@ -31,7 +36,7 @@ def simulation(graph: Graph, device: str, workers: int = 1) -> Session:
 
 def _make_literal(graph: Graph) -> int:
     """Returns the number of changes."""
-    changes = _round_fp16_results(graph) + _divide_in_fp32(graph)
+    changes = _dequantize_weights(graph) + _round_fp16_results(graph) + _divide_in_fp32(graph)
     graph.tidy()
     return changes + rewrite_bodies(graph, _make_body_literal)
 
@@ -39,6 +44,33 @@ def _make_literal(graph: Graph) -> int:
 def _make_body_literal(body: Graph) -> int:
     infer_types(body)
     return _make_literal(body)
+
+
+def _dequantize_weights(graph: Graph) -> int:
+    """ONNX Runtime would do so on each run, and for FP8 and INT4 that is most of its time."""
+    weights = [Quantizer(node) for node in graph.nodes if _reads_narrow_codes(node)]
+    for each in weights:
+        codes, scale = each.node.inputs[:2]
+        change = functools.partial(_dequantized, each.layout, scale.values)
+        values = derive(graph.fresh(codes.name), codes, change, dtype=scale.dtype)
+        graph.replace(each.node.outputs[0], values)
+    graph.tidy()
+    return len(weights)
+
+
+def _reads_narrow_codes(node: gs.Node) -> bool:
+    if op_of(node) != "DequantizeLinear" or not all(map(is_constant, node.inputs)):
+        return False
+    each = Quantizer(node)
+    is_plain = "output_dtype" not in node.attrs and not np.any(each.zero)
+    return is_plain and each.code_type in (FP8.dtype, INT4.dtype)
+
+
+def _dequantized(layout: ScaleLayout, scale: Array, codes: Array) -> Array:
+    values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
+    result = values[codes.view(np.uint8)]  # faster than a cast
+    result *= layout.spread(scale.astype(np.float32), codes.shape)
+    return np.asarray(result)
 
 
 def _round_fp16_results(graph: Graph) -> int:

@@ -9,7 +9,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
+from onnx import numpy_helper
 
+from trtq.graph.protos import is_four_bits
 from trtq.signature import Array
 
 _EAGER_ELEMENTS = 1 << 14
@@ -48,6 +50,18 @@ def size_of(constant: gs.Constant) -> int:
 
 def bytes_of(constant: gs.Constant) -> int:
     return size_of(constant) * int(np.dtype(constant.dtype).itemsize)
+
+
+def stored_size(constant: gs.Constant) -> int:
+    """In an ONNX file, in bytes."""
+    return (size_of(constant) + 1) // 2 if is_four_bits(constant.dtype) else bytes_of(constant)
+
+
+def stored_bytes(constant: gs.Constant) -> Array:
+    """As an ONNX file holds them."""
+    if is_four_bits(constant.dtype):
+        return np.frombuffer(numpy_helper.from_array(constant.values).raw_data, np.uint8)
+    return np.ascontiguousarray(constant.values).reshape(-1).view(np.uint8)
 
 
 def derive(

@@ -15,6 +15,7 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
 from trtq.errors import InputError
+from trtq.formats import FORMATS
 from trtq.graph import protos
 from trtq.graph.branches import SIDES, Branch, Scope, has_branches, is_lifted, results_of, scopes_of
 from trtq.graph.constants import is_constant, size_of
@@ -25,7 +26,13 @@ _PLAIN = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS, Attribu
 
 
 def is_large(constant: gs.Constant) -> bool:
-    """Whether it is worth keeping apart, and of a type whose bytes numpy lays out as ONNX does."""
+    """Whether it is worth keeping apart, and of a type that `save_graph` can write so."""
+    is_codes = any(constant.dtype == each.dtype for each in FORMATS.values())
+    return can_be_lent(constant) or (is_codes and size_of(constant) >= LARGE_ELEMENTS)
+
+
+def can_be_lent(constant: gs.Constant) -> bool:
+    """Whether it is large, and ONNX Runtime can take it as an array."""
     return size_of(constant) >= LARGE_ELEMENTS and protos.has_plain_bytes(constant.dtype)
 
 
@@ -78,8 +85,10 @@ def from_proto(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> Gr
     return graph.tidy()
 
 
-def to_proto(graph: Graph) -> tuple[onnx.ModelProto, dict[str, gs.Constant]]:
-    """The model without its large constants, and those constants."""
+def to_proto(
+    graph: Graph, is_apart: Callable[[gs.Constant], bool] = is_large
+) -> tuple[onnx.ModelProto, dict[str, gs.Constant]]:
+    """The model without the constants that are kept apart, and those constants."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.header)
     proto = model.graph
@@ -92,7 +101,7 @@ def to_proto(graph: Graph) -> tuple[onnx.ModelProto, dict[str, gs.Constant]]:
         del field[:]
         field.extend(values)
     proto.name = proto.name or "main"
-    large = _GraphWriter(graph, proto).write()
+    large = _GraphWriter(graph, proto).write(is_apart)
     _write_versions(model, graph.opset)
     return model, large
 
@@ -105,12 +114,12 @@ class _GraphWriter:
         self._node_scopes, self._tensor_scopes = scopes_of(graph)
         self._protos: dict[Scope, onnx.GraphProto] = defaultdict(onnx.GraphProto, {(): main})
 
-    def write(self) -> dict[str, gs.Constant]:
-        """Returns the large constants."""
+    def write(self, is_apart: Callable[[gs.Constant], bool]) -> dict[str, gs.Constant]:
+        """Returns the constants that are kept apart."""
         graph, large = self._graph, {}
         inputs = {value.name for value in graph.header.graph.input}
         for name, tensor in graph.all_tensors().items():
-            if is_constant(tensor) and is_large(tensor):
+            if is_constant(tensor) and is_apart(tensor):
                 large[name] = tensor
             elif is_constant(tensor):
                 proto = self._protos[() if name in inputs else self._tensor_scopes.get(name, ())]

@@ -72,6 +72,11 @@ def has_plain_bytes(dtype: Any) -> bool:
     return np.dtype(dtype).kind in "fiub" or dtype == numpy_type(onnx.TensorProto.BFLOAT16)
 
 
+def is_four_bits(dtype: Any) -> bool:
+    """ONNX packs two such elements in a byte, where NumPy gives each its own."""
+    return np.dtype(dtype).name in ("int4", "uint4", "float4_e2m1fn")
+
+
 def onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 

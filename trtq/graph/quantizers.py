@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.graph.constants import is_constant
+from trtq.graph.constants import along, is_constant
 from trtq.graph.ir import constant_at, given, made_by, op_of, producer
 from trtq.graph.layers import weight_axis
 from trtq.graph.operators import LAYER_OPS, MOVES
@@ -30,6 +30,21 @@ def is_q(node: gs.Node | None) -> bool:
 
 def is_dq(node: gs.Node | None) -> bool:
     return op_of(node) in ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+
+
+class ScaleLayout(NamedTuple):
+    """Which values share a scale. Unlike a node, it keeps no graph alive."""
+
+    axis: int
+    block_size: int  # or 0
+
+    def spread(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """A scale or a zero point, ready to broadcast to `shape`."""
+        if self.block_size:
+            return values.take(np.arange(shape[self.axis]) // self.block_size, self.axis)
+        if values.size == 1:
+            return values.reshape(())
+        return along(values, self.axis, len(shape))
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,10 @@ class Quantizer:
         if values.size == 1:
             return values.reshape(())
         return values.reshape(-1, *[1] * (rank - 1 - self.axis % rank))
+
+    @property
+    def layout(self) -> ScaleLayout:
+        return ScaleLayout(self.axis, int(self.node.attrs.get("block_size", 0)))
 
 
 def behind_views(tensor: gs.Tensor) -> gs.Tensor:

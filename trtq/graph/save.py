@@ -8,12 +8,11 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from trtq import files
-from trtq.graph.constants import bytes_of, is_constant
+from trtq.graph.constants import is_constant, stored_bytes, stored_size
 from trtq.graph.convert import declare_as_external, to_proto
 from trtq.graph.ir import Graph
 from trtq.graph.protos import onnx_type
@@ -30,7 +29,7 @@ def save_graph(graph: Graph, path: Path, keep: Collection[Path] = ()) -> list[Pa
     """
     model, weights = to_proto(graph)
     model.graph.input.extend(_open_ended_constants(graph))
-    size = sum(map(bytes_of, weights.values()))
+    size = sum(map(stored_size, weights.values()))
     if not files.is_device(path):
         files.require_space(path.parent, size + model.ByteSize(), path.name)
     earlier = _side_files(path)
@@ -66,7 +65,7 @@ def _serialized(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> b
             name=name,
             data_type=onnx_type(weight.dtype),
             dims=weight.shape,
-            raw_data=weight.values.tobytes(),
+            raw_data=stored_bytes(weight).tobytes(),
         )
     return model.SerializeToString()
 
@@ -85,13 +84,13 @@ def _write_side_file(
             for name, weight in weights.items():
                 stream.write(bytes(-stream.tell() % _ALIGNMENT))
                 offsets[name] = stream.tell()
-                values = np.ascontiguousarray(weight.values).reshape(-1).view(np.uint8)
+                values = stored_bytes(weight)
                 digest.update(values.data)
                 stream.write(values.data)
         side = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data")
         files.publish(partial, side)
     for name, weight in weights.items():
         declare_as_external(
-            model, weight, location=side.name, offset=offsets[name], length=bytes_of(weight)
+            model, weight, location=side.name, offset=offsets[name], length=stored_size(weight)
         )
     return side

@@ -3,7 +3,7 @@
 Readers of one tensor at one scale share one pair, so tied weights stay tied. Each branch of an If
 has pairs of its own, since TensorRT fuses no activation's pair across it. Scales take the type of
 the tensor. Zero points and axes are always written, since TensorRT's versions disagree on the
-defaults.
+defaults. Only blocks have no zero point, which would take a quarter as much room as their scales.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from trtq.formats import QuantSpec
 from trtq.graph.branches import scopes_of
 from trtq.graph.constants import derive
 from trtq.graph.ir import Graph
+from trtq.graph.protos import onnx_type
 from trtq.plan.plan import Pair
 from trtq.plan.scales import rounded_weight
 from trtq.signature import Array
@@ -61,14 +62,17 @@ def add_pair(
     code_type = spec.format.dtype
     inward = graph.constant(f"{tensor.name}/scale", scale, tensor.dtype)
     outward = inward if dtype == tensor.dtype else graph.constant(inward.name, scale, dtype)
-    zero = graph.constant(f"{tensor.name}/zero_point", np.zeros(np.shape(scale)), code_type)
     granularity = {"axis": spec.axis, "block_size": spec.block_size}
     attrs = {name: value for name, value in granularity.items() if value is not None}
+    zero, typed = [], {"output_dtype": onnx_type(code_type)}
+    if not spec.block_size:
+        zeros = np.zeros(np.shape(scale), code_type)
+        zero, typed = [graph.constant(f"{tensor.name}/zero_point", zeros)], {}
     codes = graph.add(
-        "QuantizeLinear", [tensor, inward, zero], f"{tensor.name}/q", code_type, **attrs
+        "QuantizeLinear", [tensor, inward, *zero], f"{tensor.name}/q", code_type, **attrs, **typed
     )
     result = graph.add(
-        "DequantizeLinear", [codes, outward, zero], f"{tensor.name}/dq", dtype, **attrs
+        "DequantizeLinear", [codes, outward, *zero], f"{tensor.name}/dq", dtype, **attrs
     )
     codes.shape = result.shape = tensor.shape
     return result

@@ -1,4 +1,4 @@
-"""Fold each weight's Q node into an integer constant, leaving its DQ.
+"""Fold each weight's Q node into a constant of its codes, leaving its DQ.
 
 The codes are computed as ONNX Runtime computes them, along the node's own `axis`, so the result
 matches the unfolded graph bit for bit. An axis that disagrees with the number of scales, or with
@@ -7,17 +7,19 @@ the layer that reads the weight, is an error: TensorRT would accept it and run t
 
 from __future__ import annotations
 
-import functools
+import math
 
+import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.errors import CheckError
+from trtq.formats import FP8
 from trtq.graph.constants import derive, is_constant
 from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph
 from trtq.graph.quantizers import Quantizer, is_dq, is_q, wrong_axis, wrong_length
-from trtq.normalize.fold_constants import evaluate_node, fold_constants
+from trtq.normalize.fold_constants import fold_constants
 from trtq.normalize.move_code_clips import move_code_clips
 from trtq.signature import Array
 
@@ -59,26 +61,40 @@ def _codes(graph: Graph, quantizer: Quantizer) -> gs.Constant | None:
     node, dtype = quantizer.node, quantizer.code_type
     weight, scale, zero = node.inputs[0], quantizer.scale, quantizer.zero
     name = graph.fresh(f"{weight.name}/{dtype}")
-    if dtype.kind not in "iu" or scale is None or zero is None:
-        return None  # FP8 and 4-bit weights are left for TensorRT to fold
-    if quantizer.is_blocked:
-        return next((gs.Constant(name, codes) for codes in evaluate_node(graph, node)), None)
-    rank = len(weight.shape)
-    change = functools.partial(
-        _quantize_linear,
-        scale=quantizer.shaped(scale, rank),
-        zero=quantizer.shaped(zero, rank),
-        dtype=dtype.type,
+    is_integer = dtype.kind in "iu" or dtype in (ml_dtypes.int4, ml_dtypes.uint4)
+    is_fp8 = dtype == FP8.dtype and node.attrs.get("saturate", 1) and not np.any(zero)
+    if not (is_integer or is_fp8) or scale is None or zero is None:
+        return None  # TensorRT folds or refuses the other types itself
+    _require_whole_blocks(quantizer)
+    layout = quantizer.layout
+
+    def quantize(values: Array) -> Array:
+        """Divide, round half to even, shift, saturate."""
+        divisor = layout.spread(scale.astype(np.float32), values.shape)
+        with np.errstate(all="ignore"):
+            codes = np.asarray(values.astype(np.float32, copy=False) / divisor)
+        if is_fp8:
+            return np.clip(codes, -FP8.largest, FP8.largest, out=codes).astype(dtype)
+        np.rint(codes, out=codes)
+        if np.any(zero):
+            codes += layout.spread(zero.astype(np.float32), values.shape)
+        limits = ml_dtypes.iinfo(dtype)
+        return np.clip(codes, int(limits.min), int(limits.max), out=codes).astype(dtype)
+
+    return derive(name, weight, quantize, dtype=dtype)
+
+
+def _require_whole_blocks(quantizer: Quantizer) -> None:
+    """ONNX allows a short last block, but no other number of scales."""
+    if not quantizer.is_blocked:
+        return
+    shape, block = list(quantizer.weight_shape), quantizer.node.attrs["block_size"]
+    needed = shape.copy()
+    if -len(shape) <= quantizer.axis < len(shape) and block > 0:
+        needed[quantizer.axis] = math.ceil(shape[quantizer.axis] / block)
+        if needed == list(np.shape(np.asarray(quantizer.scale))):
+            return
+    raise CheckError(
+        f"{quantizer.node.op} {quantizer.node.name!r}: its scales do not fit blocks of {block} "
+        f"along axis {quantizer.axis} of a weight of shape {shape}. Quantize the model again."
     )
-    return derive(name, weight, change, dtype=dtype)
-
-
-def _quantize_linear(values: Array, scale: Array, zero: Array, dtype: type) -> Array:
-    """Divide, round half to even, shift, saturate."""
-    limits: np.iinfo[np.integer] = np.iinfo(dtype)
-    with np.errstate(all="ignore"):
-        codes = np.asarray(values.astype(np.float32, copy=False) / scale.astype(np.float32))
-    np.rint(codes, out=codes)
-    if np.any(zero):
-        codes += zero
-    return np.clip(codes, limits.min, limits.max, out=codes).astype(dtype)

@@ -20,7 +20,7 @@ from onnx import numpy_helper
 from trtq.errors import InputError
 from trtq.graph import constants
 from trtq.graph.constants import LazyConstant, bytes_of, is_constant, size_of
-from trtq.graph.convert import declare_as_inputs, to_proto
+from trtq.graph.convert import can_be_lent, declare_as_inputs, to_proto
 from trtq.graph.ir import Graph, constant_at, given, is_opaque, producer, producers
 from trtq.graph.protos import numpy_type, onnx_type, spec_of
 from trtq.graph.quantizers import is_dq, is_q
@@ -168,7 +168,7 @@ def evaluate_node(graph: Graph, node: gs.Node, allowance: _Allowance | None = No
     outputs = [gs.Variable(tensor.name) for tensor in node.outputs]
     alone.nodes = [gs.Node(node.op, node.name, node.attrs, inputs, outputs)]
     alone.outputs = outputs
-    model, weights = to_proto(alone)
+    model, weights = to_proto(alone, can_be_lent)
     declare_as_inputs(model, weights)
     room = max(_GROWTH_ELEMENTS, sum(size_of(t) for t in inputs if t.name))
     for value in onnx.shape_inference.infer_shapes(model).graph.output:

@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
 from trtq.graph.branches import SIDES, has_branches
-from trtq.graph.constants import is_constant
+from trtq.graph.constants import is_constant, stored_bytes
 from trtq.graph.convert import body_graph, is_large
 from trtq.graph.ir import CAPTURES, LIFTED, NOTES, Graph, bodies, op_of, reroute
 from trtq.graph.operators import LAYER_OPS
@@ -102,7 +101,7 @@ def share_equal_weights(graph: Graph) -> None:
     for tensors in (each for each in alike.values() if len(each) > 1):
         firsts: dict[bytes, gs.Constant] = {}
         for tensor in tensors:
-            digest = hashlib.sha256(np.ascontiguousarray(tensor.values).data).digest()
+            digest = hashlib.sha256(stored_bytes(tensor).data).digest()
             first = firsts.setdefault(digest, tensor)
             if first is not tensor:
                 reroute(tensor, first, list(tensor.outputs))

@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtq.graph.constants import LazyConstant, bytes_of, is_constant
-from trtq.graph.convert import declare_as_external, declare_as_inputs, nested, to_proto
+from trtq.graph.convert import can_be_lent, declare_as_external, declare_as_inputs, nested, to_proto
 from trtq.graph.ir import Graph, op_of, reroute
 from trtq.graph.protos import onnx_type
 from trtq.graph.writer import PRIME_PERIOD, Writer
@@ -69,7 +69,7 @@ class Session:
             if part.nodes and (function := function_for(part.nodes[0])):
                 self._stages.append(_Stage(PythonOperator(part.nodes[0], function), later))
                 continue
-            model, weights = to_proto(part)
+            model, weights = to_proto(part, can_be_lent)
             for value in model.graph.output:
                 value.ClearField("type")  # a declared shape may be stale
             arrays = {

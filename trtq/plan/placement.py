@@ -52,7 +52,7 @@ def quantized_decision(decision: Decision, node: gs.Node, format: Format) -> Dec
     layer = weighted(node)
     return replace(
         decision,
-        activations=None if format.block_size else QuantSpec(format),
+        activations=None if format.is_for_weights_alone else QuantSpec(format),
         weight=weight_spec(layer, format) if layer else None,
         float_type="fp16",
         spared=False,

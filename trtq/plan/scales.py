@@ -17,8 +17,8 @@ _LOWEST_LIVE_SCALE = FP16_TINY / 4  # flooring it costs that channel two bits
 
 def weight_spec(layer: Weighted, format: Format) -> QuantSpec:
     """A scale for each output channel, or for each block of its inputs."""
-    if format.block_size and layer.axis is not None:
-        return QuantSpec(format, axis=1 - layer.axis, block_size=format.block_size)
+    if format.block_sizes and layer.axis is not None:
+        return QuantSpec(format, axis=1 - layer.axis, block_size=format.block_sizes[0])
     return QuantSpec(format, axis=layer.scale_axis)
 
 

@@ -168,7 +168,9 @@ class WeightNoise:
         gains, format = gains.reshape(groups, inputs), self.source.format
         rows = (self.magnitudes * (1 / gains[:, None]).astype(np.float32)).reshape(-1, inputs)
         spec = (
-            QuantSpec(format, 1, format.block_size) if format.block_size else QuantSpec(format, 0)
+            QuantSpec(format, 1, format.block_sizes[0])
+            if format.block_sizes
+            else QuantSpec(format, 0)
         )
         errors = format.rms_error(rows, spec.broadcast(weight_scales(rows, spec), 2))
         squared = np.square(errors, out=errors).reshape(groups, outputs, inputs)
