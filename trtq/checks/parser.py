@@ -9,18 +9,25 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from trtq.checks.dialects import FP4_CODES, FP4_QUANTIZE, MXFP8_DEQUANTIZE, MXFP8_QUANTIZE
 from trtq.graph.convert import body_graphs
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import is_integer_operator
 from trtq.graph.parser_faults import faults_of
 from trtq.graph.protos import numpy_type
-from trtq.graph.quantizers import is_dq, is_q
+from trtq.graph.quantizers import Quantizer, is_dq, is_q
 from trtq.graph.types import infer_types
 from trtq.releases import imports
 from trtq.releases.span import Span, spelled
 from trtq.targets import Target
 
 _ONNX_RUNTIME_DOMAINS = ("com.microsoft", "ai.onnx.ml")
+_MXFP8_RELEASES = Span((10, 12), rtx=True)
+_FORMAT_OPERATORS = {
+    FP4_QUANTIZE: imports.TYPES[FP4_CODES.name],
+    MXFP8_QUANTIZE: _MXFP8_RELEASES,
+    MXFP8_DEQUANTIZE: _MXFP8_RELEASES,
+}
 
 
 class Obstacle(NamedTuple):
@@ -56,6 +63,10 @@ def label_of(node: gs.Node) -> str:
 
 def _node_obstacles(node: gs.Node, opset: int, target: Target) -> Iterator[Obstacle]:
     label = label_of(node)
+    if node.op in _FORMAT_OPERATORS and not _FORMAT_OPERATORS[node.op].covers(target.releases):
+        yield _lacking("operator", label, node.op, _FORMAT_OPERATORS[node.op], target)
+    if is_dq(node) and Quantizer(node).code_type == FP4_CODES and target.strongly_typed:
+        yield from _type_obstacles(label, FP4_CODES, "its codes are", target)
     if is_integer_operator(node.op) or is_q(node) or is_dq(node):
         return  # the rules for quantization speak of these
     is_known = node.domain in _ONNX_RUNTIME_DOMAINS if node.domain else onnx.defs.has(node.op)

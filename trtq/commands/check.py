@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from trtq.checks.parser import find_obstacles
-from trtq.checks.rules import check_quantization, repair_for
+from trtq.checks.problem import FROM_FLOAT, repair_for
+from trtq.checks.rules import check_quantization
 from trtq.commands.importable import lasting_obstacles
 from trtq.commands.model import load_model
 from trtq.errors import InputError
+from trtq.graph.convert import body_graphs
 from trtq.graph.ir import Graph
 from trtq.graph.opset import needs_its_opset
+from trtq.graph.quantizers import Quantizer, is_dq
 from trtq.graph.source import ModelSource, open_model
 from trtq.normalize.load import load_as_is
 from trtq.results import Finding
@@ -35,15 +38,25 @@ def _opset_findings(graph: Graph, target: Target) -> Iterator[Finding]:
     highest = target.highest_opset
     if highest is None or graph.opset <= highest:
         return
-    if target.strongly_typed and needs_its_opset(graph, highest):
+    dequantizers = list(_dequantizers(graph))
+    has_blocks = any(each.is_blocked for each in dequantizers)  # which no opset before 21 has
+    if target.strongly_typed and (has_blocks or needs_its_opset(graph, highest)):
         return
+    has_float_codes = any("float" in each.code_type.name for each in dequantizers)
+    is_beyond_repair = not target.strongly_typed and (has_blocks or has_float_codes)
     yield Finding(
         severity="warning" if target.strongly_typed else "error",
         rule="opset",
         node="",
         problem=f"the model is opset {graph.opset}, and {target.title} may stop at {highest}",
-        remedy=repair_for(target),
+        remedy=FROM_FLOAT if is_beyond_repair else repair_for(target),
     )
+
+
+def _dequantizers(graph: Graph) -> Iterator[Quantizer]:
+    yield from map(Quantizer, filter(is_dq, graph.nodes))
+    for body in body_graphs(graph):
+        yield from _dequantizers(body)
 
 
 def _parser_findings(source: ModelSource, graph: Graph, target: Target) -> Iterator[Finding]:

@@ -32,6 +32,7 @@ from trtq.plan.placement import quantized_edges, range_source, residual_adds
 from trtq.plan.precision import FP16_TINY
 from trtq.plan.scales import weight_scales
 from trtq.requantize.blocks import repair_blocks
+from trtq.requantize.formats import repair_fp8, repair_mixed_layers
 from trtq.requantize.strip import Grid, Stripped, WeightGrid, regularize, strip
 from trtq.signature import Array
 from trtq.targets import Target
@@ -62,6 +63,7 @@ def repair(
     if einsum_to_matmul(graph):
         infer_types(graph)
     centred, floated = repair_blocks(graph, target)
+    fp8_pairs = repair_fp8(graph, target)
 
     def is_unsound(each: Quantizer) -> bool:
         pair = [each]
@@ -78,6 +80,7 @@ def repair(
     kept, refitted = _restore_weights(graph, found, target, keep_lone_weights)
     seven_bits = may_guess and _trained_on_seven_bits(found, graph.header.producer_name)
     moved, unmeasured = _restore_activations(graph, found, observe, seven_bits)
+    mixed = repair_mixed_layers(graph)
     fold_constants(graph)
     counts = (
         (expanded, "integer operators written as Q/DQ"),
@@ -87,6 +90,11 @@ def repair(
         (found.biases, "INT32 biases made float"),
         (centred, "weights in blocks rewritten as signed INT4"),
         (floated, "weights in blocks made float, as TensorRT takes only symmetric INT4 blocks"),
+        (
+            fp8_pairs,
+            "FP8 pairs rewritten, as their axis, zero point, scale or saturation was wrong",
+        ),
+        (mixed, "layers changed whose operands differed in format"),
         (kept, "weights rewritten with their trained scales"),
         (refitted, "weights given new scales, as their axis, zero point or scale was wrong"),
     )

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtq.checks.dialects import type_fp4_codes
 from trtq.graph import operators as ops
 from trtq.graph.constants import derive, is_constant
 from trtq.graph.ir import Graph, constant_at, op_of, producer
@@ -109,6 +110,7 @@ def real_weight(graph: Graph, dq: Quantizer) -> gs.Constant:
 def regularize(graph: Graph) -> int:
     """Fold constants, take Clips off codes, and expand integer operators. Returns how many of
     those operators there were."""
+    type_fp4_codes(graph)
     fold_constants(graph)
     move_code_clips(graph)
     count = expand_integer_operators(graph)
