@@ -12,8 +12,8 @@ import trtq
 ROOT = Path(trtq.__file__).parent
 # Each package or top-level module may import those before it.
 ORDER = """
-    version disjoint_sets errors signature shapes files threads progress releases targets formats
-    option_types options keywords results
+    version disjoint_sets errors signature interface shapes files threads progress releases targets
+    formats option_types options keywords results
     samples graph ort normalize plan checks calibration lower requantize evaluate recover
     store report tensorrt sources commands api cli __main__
 """.split()  # noqa: SIM905
