@@ -55,6 +55,9 @@ class QuantizeKeywords(DataKeywords, _PluginKeyword, total=False):
     plan: PathLike | None
     save_plan: PathLike | None
     remainder: str | None
+    raw_images: bool
+    io: str
+    io_tensors: str | Sequence[str]
     target: str | None
     qdq_weights: bool
     fp32_scales: bool

@@ -24,6 +24,7 @@ class Group(enum.Enum):
     SHAPES = "shapes"
     USE = "state, constant inputs and custom operators"
     ACCURACY = "accuracy and placement"
+    INTERFACE = "inputs and outputs"
     TARGET = "the TensorRT to write for"
     RUNTIME = "TensorRT and timing"
     PRINTING = "printing"

@@ -97,6 +97,28 @@ class QuantizeOptions(DataOptions):
         "the type of what is not INT8 (default: fp16)",
         affects=Affects.PLAN,
     )
+    raw_images: bool = option(
+        False,
+        BOOLEAN,
+        Group.INTERFACE,
+        "take UINT8 NHWC pixels, and apply --pixel-scale, --mean and --std inside",
+        affects=Affects.ENGINE,
+    )
+    io: str = option(
+        "fp32",
+        one_of("fp32", "fp16"),
+        Group.INTERFACE,
+        "the type of the model's FP32 inputs and outputs (default: fp32)",
+        affects=Affects.ENGINE,
+    )
+    io_tensors: tuple[str, ...] = option(
+        (),
+        PATTERNS,
+        Group.INTERFACE,
+        "the inputs and outputs that --io is for (default: all)",
+        "GLOB",
+        affects=Affects.ENGINE,
+    )
     target: str | None = option(
         None,
         types.TARGET,
@@ -151,6 +173,8 @@ class QuantizeOptions(DataOptions):
             raise InputError("--metric and --max-drop X go together. Give both.")
         if self.fast and (self.metric is not None or self.min_sqnr is not None):
             raise InputError("--fast skips the guard that --min-sqnr and --metric set. Drop one.")
+        if self.io_tensors and self.io != "fp16":
+            raise InputError("--io-tensors needs --io fp16. Add it.")
         for path in self.report:
             if path.suffix.lower() not in (".json", ".html", ".htm"):
                 raise InputError(f"--report {path}: the name must end in .json or .html.")

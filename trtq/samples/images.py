@@ -14,6 +14,7 @@ from trtq.errors import InputError
 from trtq.options import DataOptions
 from trtq.samples.limits import MAX_IMAGE_PIXELS, UNPACKED_PIXELS, UNPACKED_PIXELS_PER_BYTE
 from trtq.samples.matching import describe_inputs, is_float
+from trtq.samples.pixels import stated_formula
 from trtq.signature import Array, TensorSpec
 from trtq.threads import core_count, in_order
 
@@ -51,10 +52,10 @@ class ImageReader:
                 f"input {self._spec.name!r} would get images of {sizes['H']}x{sizes['W']}; the "
                 f"limits are 1 and {MAX_IMAGE_PIXELS:,} pixels. Give another --size."
             )
-        usual_scale = 1 / 255 if is_float(self._spec.dtype) else 1.0
-        self.scale = usual_scale if options.pixel_scale is None else options.pixel_scale
-        self._mean = self._per_channel(options.mean or (0.0,), "--mean")
-        self._std = self._per_channel(options.std or (1.0,), "--std")
+        self._formula = stated_formula(options, self._spec)
+        self.scale = self._formula.pixel_scale
+        self._mean = self._per_channel(self._formula.mean, "--mean")
+        self._std = self._per_channel(self._formula.std, "--std")
 
     def decode_all(self, paths: Sequence[Path]) -> Generator[Array, None, None]:
         """Each image's resized pixels, decoded on several cores and only a few ahead."""
@@ -72,17 +73,11 @@ class ImageReader:
 
     def describe(self, lowest: float, highest: float) -> str:
         options = self._options
-        colours = {1: "grey", 3: "RGB", 4: "RGBA"}[self._channels]
-        colours = colours.replace("RGB", "BGR") if options.bgr else colours
-        formula = {1 / 255: "pixel / 255", 1.0: "pixel"}.get(self.scale, f"pixel * {self.scale:g}")
-        if options.mean:
-            formula = f"({formula} - {_listed(options.mean)})"
-        if options.std:
-            formula += f" / {_listed(options.std)}"
+        colours = self._formula.colours(self._channels)
         padding = f" with {options.pad_value:g}" if options.resize == "letterbox" else ""
         return (
             f"{colours}, {_RESIZED[options.resize]} to {self._size[1]}x{self._size[0]}{padding}, "
-            f"{formula}, {self._layout}; values from {lowest:.3g} to {highest:.3g}"
+            f"{self._formula}, {self._layout}; values from {lowest:.3g} to {highest:.3g}"
         )
 
     def _per_channel(self, values: tuple[float, ...], flag: str) -> Array:
@@ -209,8 +204,3 @@ def _too_large(path: Path) -> InputError:
         f"{path} is over the limit of {UNPACKED_PIXELS:,} pixels plus {UNPACKED_PIXELS_PER_BYTE} "
         f"for each byte of the file, and {MAX_IMAGE_PIXELS:,} at most. Shrink it."
     )
-
-
-def _listed(values: tuple[float, ...]) -> str:
-    text = ", ".join(f"{value:g}" for value in values)
-    return text if len(values) == 1 else f"[{text}]"

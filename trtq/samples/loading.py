@@ -22,6 +22,7 @@ from trtq.samples.columns import NPY_MAGIC, Piece, open_array_file
 from trtq.samples.json_feeds import read_feeds
 from trtq.samples.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
 from trtq.samples.matching import check_type, describe_inputs, is_float, is_number, match_names
+from trtq.samples.pixels import FORMULA_OPTIONS
 from trtq.samples.store import Samples, Store, too_many
 from trtq.samples.text import read_error, read_text, starts_like_a_table
 from trtq.signature import Array, Shape, TensorSpec
@@ -34,8 +35,13 @@ _Items = Generator[tuple[str, Any], None, None]
 _MANY_FEEDS = 10_000
 
 
-def open_samples(source: Any, inputs: Sequence[TensorSpec], options: DataOptions) -> Samples:
-    """Read `source` once and return its runs. Close the result, or use it in a `with` block."""
+def open_samples(
+    source: Any, inputs: Sequence[TensorSpec], options: DataOptions, *, for_pixels: bool = False
+) -> Samples:
+    """Read `source` once and return its runs. Close the result, or use it in a `with` block.
+
+    `for_pixels`: the result will take raw images, so flags may state how arrays were made.
+    """
     if not inputs:
         raise InputError("the model has no inputs, so samples cannot feed it. Check the export.")
     for spec in inputs:
@@ -55,7 +61,7 @@ def open_samples(source: Any, inputs: Sequence[TensorSpec], options: DataOptions
             preprocessing = _add_images(found[: options.samples], store, options, warnings)
         else:
             with contextlib.closing(found):
-                _refuse_image_options(options, description)
+                _refuse_image_options(options, description, FORMULA_OPTIONS if for_pixels else ())
                 _add_feeds(found, store, options, warnings)
         if not store.count:
             raise InputError(
@@ -134,9 +140,9 @@ def _array_items(files: list[Path]) -> _Items:
             yield str(path), arrays
 
 
-def _refuse_image_options(options: DataOptions, label: str) -> None:
+def _refuse_image_options(options: DataOptions, label: str, allowed: Sequence[str]) -> None:
     for name, option in declared(options).items():
-        if option.group is Group.IMAGES and is_given(options, name):
+        if option.group is Group.IMAGES and is_given(options, name) and name not in allowed:
             raise InputError(
                 f"{flag_of(name)} applies to image files, and {label} holds arrays, which are fed "
                 "as they are. Drop the flag, and preprocess the arrays yourself."

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from trtq.calibration.stats import CalibrationStats
 from trtq.errors import InputError
+from trtq.interface import PixelFormula
 from trtq.plan.plan import Plan
 from trtq.plan.settings import PlanSettings
 from trtq.recover.noise import THRESHOLDS
@@ -42,6 +43,7 @@ class Origin:
     samples: int
     names: str = ""  # a digest of what each sample is called
     preprocessing: str | None = None
+    formula: PixelFormula | None = None  # that made the images, where that is known
     device: str = "cpu"
     feedback: dict[str, str] = field(default_factory=dict)  # the input that each output fed
     shapes: Profile = field(default_factory=dict)

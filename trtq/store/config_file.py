@@ -57,6 +57,7 @@ _OVERRULES = {
     "min_sqnr": ("fast",),
     "metric": ("fast",),
     "plan": ("method",),
+    "io": ("io_tensors",),
     "implicit": (*_STEERING, "max_drop"),
     "shapes": (*SHAPE_FIELDS, *_BY_NAME),
     "opt_shapes": ("shapes", *_BY_NAME),
