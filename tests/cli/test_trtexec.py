@@ -55,6 +55,30 @@ def test_io_formats_pass_only_if_they_are_the_models_own():
             parse([*line, flag])
 
 
+def test_io_formats_ask_for_fp16():
+    nodes = [node("Gather", "x ids", "y"), node("Relu", "x", "z")]
+    inputs = {"x": (FLOAT, [1, 3, 4, 4]), "ids": (INT64, [2])}
+    models.save(models.model(nodes, inputs, {"y": FLOAT, "z": FLOAT}))
+
+    def narrowed(flags):
+        return parse(["build", "model.onnx", *flags.split()]).arguments.get("io_tensors")
+
+    assert narrowed("--inputIOFormats=fp16:chw") == ["x"]
+    assert narrowed("--outputIOFormats=fp16:chw") == ["y", "z"]
+    both = "--inputIOFormats=fp16:chw,int64:chw --outputIOFormats=fp32:chw,fp16:chw"
+    assert narrowed(both) == ["x", "z"]
+    assert narrowed("--raw-images --inputIOFormats=uint8:chw,int64:chw") is None
+    for flags, message in (
+        ("--inputIOFormats=fp16:chw,fp16:chw", "'ids' as float16, and it is int64"),
+        ("--inputIOFormats=uint8:chw,int64:chw", "--raw-images"),
+        ("--outputIOFormats=int8:chw", "'y' as int8"),
+        ("--outputIOFormats=fp16:hwc8", "but for fp16:chw"),
+        ("--outputIOFormats=fp32:chw --io fp16", "both set the types"),
+    ):
+        with pytest.raises(trtq.InputError, match=message):
+            narrowed(flags)
+
+
 @pytest.mark.parametrize(
     ("given", "expanded"),
     [

@@ -193,8 +193,7 @@ def parse(argv: Sequence[str]) -> Invocation:
         if len(models) != 1:
             commands[name].error("give one model, as MODEL.onnx or as --onnx=MODEL.onnx")
         arguments["model"] = models.pop()
-        for word in formats:
-            trtexec.check_io_formats(word, arguments["model"])
+        arguments |= trtexec.io_options(formats, arguments)
         pools = arguments.pop("pools", {})
         warnings += trtexec.pool_warnings(pools, on_dla="use_dla_core" in arguments)
     return Invocation(name, arguments, tuple(warnings))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from trtq.errors import InputError
 from trtq.option_types import parse_mebibytes
+from trtq.signature import TensorSpec
 
 # They change neither the engine nor what trtq prints.
 HARMLESS = (
@@ -63,7 +65,10 @@ IGNORED = {
     ),
 }
 _ELSEWHERE = "run trtq quantize, and pass the flag to trtexec with the model that it writes"
-_PLAIN_IO = f"inputs and outputs keep the model's types, so change them there, or {_ELSEWHERE}"
+_PLAIN_IO = (
+    "inputs and outputs keep the model's types and layouts, but for fp16:chw (--io fp16) and UINT8 "
+    f"NHWC images (--raw-images); for anything else, {_ELSEWHERE}"
+)
 _BY_LAYER = "use --exclude GLOB or --plan FILE to keep layers out of INT8, and --remainder fp32"
 UNSUPPORTED = {
     **dict.fromkeys(
@@ -139,31 +144,65 @@ def pool_warnings(pools: Mapping[str, float], *, on_dla: bool) -> list[str]:
     ]
 
 
-def check_io_formats(word: str, model: str) -> None:
-    """Refuse `--inputIOFormats=fp32:chw` and its like, unless it says what the model has."""
-    flag, _, text = word.partition("=")
-    asked = []
-    for entry in text.split(","):
+def io_options(words: Sequence[str], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What `--inputIOFormats=fp16:chw` and its like say, as options. `arguments` are the others."""
+    asked = {word.partition("=")[0]: _io_types(word) for word in words}
+    model, wants_fp16 = arguments["model"], any("float16" in each for each in asked.values())
+    if not asked or not Path(model).is_file():  # the build says so; a pipe can be read only once
+        if wants_fp16 and Path(model).exists():
+            raise InputError(f"{words[0]} needs the model as a file. Use --io fp16.")
+        return {}
+    from trtq.graph.source import open_model
+
+    source, narrowed = open_model(model), []
+    for flag, kinds in asked.items():
+        tensors = source.inputs if flag == "--inputIOFormats" else source.outputs
+        narrowed += _narrowed(flag, kinds, tensors, arguments)
+    frozen = {each.rpartition("=")[0] for each in arguments.get("freeze", ())}
+    narrowed = [name for name in narrowed if name not in frozen]
+    if not narrowed:
+        return {}
+    return {"io": "fp16", "io_tensors": narrowed}
+
+
+def _io_types(word: str) -> list[str | None]:
+    """By NumPy's names. A layout alone leaves the type as it is."""
+    kinds = []
+    for entry in word.partition("=")[2].split(","):
         kind, _, layout = entry.rpartition(":")
         if layout != "chw" or (kind and kind not in _IO_TYPES):
             raise unsupported("build", word)
-        asked.append(_IO_TYPES.get(kind))  # a layout alone leaves the type as it is
-    if not Path(model).is_file():  # the build says so, and a pipe can be read only once
-        return
-    from trtq.graph.source import open_model
+        kinds.append(_IO_TYPES.get(kind))
+    return kinds
 
-    source = open_model(model)
-    tensors = source.inputs if flag == "--inputIOFormats" else source.outputs
-    if len(asked) == 1:
-        asked *= len(tensors)
-    if len(asked) != len(tensors):
+
+def _narrowed(
+    flag: str, kinds: list[str | None], tensors: Sequence[TensorSpec], arguments: Mapping[str, Any]
+) -> list[str]:
+    """The FP32 tensors that `flag` asks for as FP16. Refuses any other change of type."""
+    if any(kinds) and arguments.keys() & {"io", "io_tensors"}:
+        raise InputError(f"{flag} and --io both set the types. Drop one.")
+    if kinds == ["float16"]:  # as with --io, integers are left alone
+        kinds = ["float16" if "float" in spec.dtype.name else None for spec in tensors]
+    elif len(kinds) == 1:
+        kinds = kinds * len(tensors)
+    if len(kinds) != len(tensors):
         raise InputError(
-            f"{flag} lists {len(asked)} formats for {len(tensors)} tensors. Give one for each, or "
+            f"{flag} lists {len(kinds)} formats for {len(tensors)} tensors. Give one for each, or "
             "one for all."
         )
-    for wanted, spec in zip(asked, tensors, strict=True):
-        if wanted not in (None, spec.dtype.name):
+    raw = set()
+    if arguments.get("raw_images") and flag == "--inputIOFormats":
+        from trtq.samples.pixels import image_inputs
+
+        raw = {image.name for image in image_inputs(tensors)}
+    narrowed = []
+    for wanted, spec in zip(kinds, tensors, strict=True):
+        own = "uint8" if spec.name in raw else spec.dtype.name
+        if (wanted, own) == ("float16", "float32"):
+            narrowed.append(spec.name)
+        elif wanted not in (None, own):
             raise InputError(
-                f"{flag} asks for {spec.name!r} as {wanted}, and it is {spec.dtype}. In trtq, "
-                f"{_PLAIN_IO}."
+                f"{flag} asks for {spec.name!r} as {wanted}, and it is {own}. In trtq, {_PLAIN_IO}."
             )
+    return narrowed

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from trtq.commands import cautions
+from trtq.commands.adapters import adapted_engine, adapted_graph
 from trtq.commands.context import working_on
+from trtq.commands.found_interface import found_interface
 from trtq.commands.goals import criteria_for
 from trtq.commands.model import Model, load_model
 from trtq.commands.request import kind_of_calib, open_data, open_source
@@ -19,15 +23,18 @@ from trtq.evaluate.sensitivity import layer_noise
 from trtq.graph.layers import layer_macs
 from trtq.graph.source import ModelSource, open_model
 from trtq.graph.types import static_shapes
+from trtq.interface import Interface
 from trtq.normalize.freeze import freeze
 from trtq.normalize.load import load_standard
 from trtq.options import DataOptions
 from trtq.ort.runtime import RunError
+from trtq.ort.session import Runner
 from trtq.ort.survey import require_runnable, tensor_shapes
 from trtq.progress import warn
 from trtq.requantize.strip import regularize
 from trtq.requantize.twin import decisions_in
 from trtq.results import Accuracy, Comparison, Layer
+from trtq.samples.pixels import check_samples
 from trtq.samples.store import Samples
 from trtq.signature import TensorSpec
 from trtq.sources.planned import Source
@@ -49,22 +56,43 @@ def run_compare(given: object, other: object, data: object, options: DataOptions
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(working_on(source, options))
         model = load_model(source)
-        samples = stack.enter_context(open_data(data, model, options))
+        name = str(candidate) if isinstance(candidate, Path) else candidate.name
+        opened = (
+            stack.enter_context(Engine(candidate)) if isinstance(candidate, Path) else candidate
+        )
+        _require_alike(source, name, opened.inputs, opened.outputs)
+        interface = found_interface(source, candidate, (*opened.inputs, *opened.outputs), options)
+        samples = stack.enter_context(_open_for(interface, data, model, options))
         advice_on_use(model, samples, options)
-        if isinstance(candidate, Path):
-            accuracy, layers = _compare_engine(model, candidate, samples, options.device)
+        if isinstance(opened, ModelSource):
+            accuracy, layers = _compare_model(model, opened, interface, samples, options.device)
         else:
-            accuracy, layers = _compare_model(model, candidate, samples, options.device)
+            engine = adapted_engine(opened, interface)
+            accuracy, layers = _compare_engine(model, engine, Path(name), samples, options.device)
         cautions.warn_of_the_worst_sample(accuracy)
     quantized = [layer for layer in layers if layer.precision not in ("fp16", "fp32")]
     return Comparison(
         model=source.name,
-        other=str(candidate) if isinstance(candidate, Path) else candidate.name,
+        other=name,
         accuracy=accuracy,
         layers=tuple(sorted(quantized, key=lambda layer: (layer.sqnr_db is None, layer.sqnr_db))),
         preprocessing=samples.preprocessing,
         warnings=tuple(warnings),
     )
+
+
+@contextlib.contextmanager
+def _open_for(
+    interface: Interface, data: object, model: Model, options: DataOptions
+) -> Iterator[Samples]:
+    """Image files get the preprocessing that is inside the other, and arrays must have it."""
+    images = interface.raw_images
+    if images:
+        options = replace(options, **asdict(images[0].formula))
+    with open_data(data, model, options, for_pixels=bool(images)) as samples:
+        for image in images if samples.preprocessing is None else ():
+            check_samples(samples, image)
+        yield samples
 
 
 def _engine_path(other: object) -> Path | None:
@@ -89,28 +117,24 @@ def _require_alike(source: ModelSource, other: str, *specs: tuple[TensorSpec, ..
 
 
 def _compare_engine(
-    model: Model, path: Path, samples: Samples, device: str
+    model: Model, engine: Runner, path: Path, samples: Samples, device: str
 ) -> tuple[Accuracy, list[Layer]]:
     """An engine cannot be taken apart, so its ranking is the one in the report beside it."""
     graph, runs, is_float = model.standard, range(len(samples)), not model.is_quantized
-    with Engine(path) as engine:
-        _require_alike(model.source, str(path), engine.inputs, engine.outputs)
-        shapes = tensor_shapes(graph, samples, device, infer=is_float)
-        with Judge(graph, samples, runs, shapes, criteria_for(model, device)) as judge:
-            if not judge.judges_outputs:
-                warn(
-                    "some outputs depend on decisions such as top-k, and are compared as they are."
-                )
-            accuracy = judge.run_engine(engine)
+    shapes = tensor_shapes(graph, samples, device, infer=is_float)
+    with Judge(graph, samples, runs, shapes, criteria_for(model, device)) as judge:
+        if not judge.judges_outputs:
+            warn("some outputs depend on decisions such as top-k, and are compared as they are.")
+        accuracy = judge.run_engine(engine)
     report = read_report(report_beside(path))
     return accuracy, list(report.layers if report else ())
 
 
 def _compare_model(
-    model: Model, other: ModelSource, samples: Samples, device: str
+    model: Model, other: ModelSource, interface: Interface, samples: Samples, device: str
 ) -> tuple[Accuracy, list[Layer]]:
-    _require_alike(model.source, other.name, other.inputs, other.outputs)
-    graph, runs, is_float = load_standard(other), range(len(samples)), not model.is_quantized
+    graph = adapted_graph(load_standard(other), interface, model.source.inputs)
+    runs, is_float = range(len(samples)), not model.is_quantized
     require_runnable(graph)
     shapes = tensor_shapes(model.standard, samples, device, infer=is_float)
     with Judge(model.standard, samples, runs, shapes, criteria_for(model, device)) as judge:

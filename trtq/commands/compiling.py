@@ -18,6 +18,7 @@ from trtq.graph.save import save_graph
 from trtq.graph.source import ModelSource
 from trtq.graph.types import shapes_for_inputs, static_shapes
 from trtq.graph.work import count_macs, does_work
+from trtq.lower.interface import preprocessing_nodes, with_interface
 from trtq.lower.pin_size_inputs import with_pinned_sizes
 from trtq.options import BuildOptions
 from trtq.progress import warn
@@ -49,7 +50,13 @@ def compile_engine(
     """Write `engine`. The ONNX file that TensorRT reads goes in the folder `scratch`."""
     implicit, onnx = options.implicit and precision == "int8", scratch / "model.onnx"
     values = shape_values(model.source, request)
-    save_graph(with_pinned_sizes(prepared.graph, request.profiles, values), onnx)
+    graph, interface = (
+        with_pinned_sizes(prepared.graph, request.profiles, values),
+        request.interface,
+    )
+    if precision == "fp32" and not prepared.plan.target.strongly_typed:
+        interface = replace(interface, fp16=())  # only a trial gets here, and FP16 would fail it
+    save_graph(with_interface(graph, interface), onnx)
     with contextlib.ExitStack() as stack:
         calibration = None
         if implicit and request.table:
@@ -61,10 +68,10 @@ def compile_engine(
             onnx=onnx,
             output=engine,
             backend=backend,
-            profiles=request.profiles,
+            profiles=interface.profiles(request.profiles),
             options=replace(options, implicit=implicit, calib=None),
             precision=precision,
-            fp32_nodes=prepared.fp32_nodes,
+            fp32_nodes=(*preprocessing_nodes(graph, interface), *prepared.fp32_nodes),
             calibration=calibration,
             timing_cache=options.timing_cache or _default_timing_cache(backend),
             shape_values=values,

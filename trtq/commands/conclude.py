@@ -15,12 +15,14 @@ from trtq.commands.serving import metadata_of
 from trtq.errors import TrtqError
 from trtq.evaluate.metrics import decibels
 from trtq.graph.source import ModelSource
+from trtq.lower.interface import preprocessing_nodes
 from trtq.options import QuantizeOptions
 from trtq.plan.plan import TargetPlan
 from trtq.progress import warn
 from trtq.recover.recovery import summarize
 from trtq.report.files import write_report
 from trtq.results import Layer, Range, Report
+from trtq.samples.pixel_shapes import in_model_layout
 from trtq.signature import declared_shapes
 from trtq.store.cache import Entry
 from trtq.store.current_entry import keep_entry
@@ -35,20 +37,25 @@ def describe(source: ModelSource, request: Request, prepared: Prepared) -> Repor
     if calibration is not None:
         calibration = replace(calibration, recovery=calibration.recovery + summarize(plan.recovery))
     histograms = prepared.planned.stats.histograms
+    interface, profiles = request.interface, request.interface.profiles(request.profiles)
+    pins: tuple[str, ...] = ()
+    if not plan.target.strongly_typed:
+        pins = (*preprocessing_nodes(prepared.graph, interface), *prepared.fp32_nodes)
     return Report(
         model=source.name,
         target=plan.target.name,
         calibration=calibration,
         layers=_layers(plan),
         planned_mac_share=_planned_share(plan) if calibration else None,
-        fp32_pins=() if plan.target.strongly_typed else prepared.fp32_nodes,
+        fp32_pins=pins,
         ranges=tuple(
             _range(name, clip, histograms.get(name)) for name, clip in plan.ranges.items()
         ),
         accuracy=prepared.accuracy,
-        profile=request.profile,
-        profiles=request.profiles,
-        dimensions=declared_shapes(source.inputs),
+        profile=profiles[0] if profiles else {},
+        profiles=profiles,
+        dimensions=declared_shapes(interface.specs(source.inputs)),
+        interface=interface,
         metadata=metadata_of(source),
     )
 
@@ -71,7 +78,7 @@ def cache(
     entry = Entry(
         origin=request.origin,
         settings=request.settings,
-        shape_options=shape_options(options),
+        shape_options=shape_options(in_model_layout(options, source.inputs)),
         warnings=planned.warnings,
         accuracy=planned.accuracy,
         plan=planned.plan,

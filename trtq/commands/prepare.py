@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from trtq.checks.rules import check_quantization
 from trtq.commands import cautions
+from trtq.commands.adapters import adapted_graph
 from trtq.commands.goals import goals_for
 from trtq.commands.model import Model, float_graph
 from trtq.commands.planning import PASS_DATA, make_plan
@@ -15,7 +16,9 @@ from trtq.errors import CheckError, InputError
 from trtq.evaluate.judge import Judge
 from trtq.graph.ir import Graph, is_float
 from trtq.graph.quantizers import is_dq
+from trtq.interface import Interface
 from trtq.lower.dimension_names import drop_untrue_names
+from trtq.lower.interface import with_interface
 from trtq.lower.lowering import lower
 from trtq.lower.rewriter import origin_of
 from trtq.normalize.widen_floats import widen_floats
@@ -26,7 +29,7 @@ from trtq.plan.growth import fp32_at_larger_shapes
 from trtq.plan.plan import AS_WRITTEN, TargetPlan
 from trtq.progress import warn
 from trtq.results import Accuracy
-from trtq.samples.split import split_runs
+from trtq.samples.split import judged_runs, split_runs
 from trtq.samples.store import Samples
 from trtq.signature import Profile, envelope, shapes_at
 from trtq.sources.guarding import remeasured
@@ -39,7 +42,8 @@ _HARDLY_ANY = 0.25  # of the MACs
 
 @dataclass(frozen=True, kw_only=True)
 class Prepared:
-    """`graph` is ready for TensorRT. `accuracy` is its own, and `planned.accuracy` the cache's."""
+    """`graph` is ready for TensorRT, but for `with_interface`. `accuracy` is its own, and
+    `planned.accuracy` the cache's."""
 
     source: Graph  # the float graph that was lowered
     profiles: Sequence[Profile]
@@ -91,7 +95,11 @@ def lowered(
 def prepare_quantized(
     model: Model, request: Request, options: QuantizeOptions, target: Target
 ) -> Prepared:
-    graph, planned = make_plan(model, request, options, target)
+    require_fp16_flag(request, target, request.settings.remainder)
+    planning = options
+    if options.raw_images:  # which has a use for these even without samples
+        planning = replace(options, pixel_scale=None, mean=None, std=None, bgr=False)
+    graph, planned = make_plan(model, request, planning, target)
     plan, accuracy = planned.plan, planned.accuracy
     if options.plan is None:
         plan, accuracy = placed_for(graph, planned, target, request.profiles)
@@ -105,6 +113,15 @@ def prepare_quantized(
     _verify(prepared.graph, target)
     _warn_of_the_result(request, options, prepared)
     return prepared
+
+
+def require_fp16_flag(request: Request, target: Target, remainder: str) -> None:
+    """A weakly typed builder refuses an FP16 tensor unless it may use FP16 everywhere."""
+    if request.asked_interface.fp16 and not target.strongly_typed and remainder == "fp32":
+        raise InputError(
+            f"{target.title} has FP16 inputs and outputs only in an engine that computes in FP16. "
+            "Drop --io fp16, or build with --fp16, or --int8 and --remainder fp16."
+        )
 
 
 def require_measured(accuracy: Accuracy, options: QuantizeOptions) -> None:
@@ -170,11 +187,14 @@ def _simulated(
     graph, split = model.standard if model.is_quantized else float_graph(model), split_runs(samples)
     goals = goals_for(model, options, request.settings.min_sqnr)
     shapes = tensor_shapes(graph, samples, options.device, infer=not model.is_quantized)
-    with Judge(
-        graph, samples, split.judged, shapes, goals.criteria, held_out=split.held_out
-    ) as judge:
-        again = judge.simulate(prepared.graph, f"Measuring {subject}")
-    score = goals.metric.score(prepared.graph) if goals.metric else None
+    is_fitted = prepared.planned.provenance is not None
+    runs, held_out = (split.judged, split.held_out) if is_fitted else (judged_runs(samples), None)
+    rounding = Interface(fp16=request.interface.fp16)
+    written = with_interface(prepared.graph, rounding)
+    candidate = adapted_graph(written, rounding, model.source.inputs)
+    with Judge(graph, samples, runs, shapes, goals.criteria, held_out=held_out) as judge:
+        again = judge.simulate(candidate, f"Measuring {subject}")
+    score = goals.metric.score(candidate) if goals.metric else None
     return remeasured(prepared.accuracy, again, goals, score, subject)
 
 

@@ -12,7 +12,9 @@ from trtq.commands.model import load_model
 from trtq.commands.planning import default_stem
 from trtq.commands.prepare import prepare_quantized
 from trtq.commands.request import check_outputs, check_space, open_request, open_source
+from trtq.commands.settle_interface import settle_interface
 from trtq.graph.save import save_graph
+from trtq.lower.interface import with_interface
 from trtq.options import QuantizeOptions
 from trtq.results import Report
 
@@ -30,7 +32,9 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
             check_space(source, output, target)
             require_importable(model, target, options)
             prepared = prepare_quantized(model, request, options, target)
-        written = save_graph(prepared.graph, output, source.files)
+            request, prepared = settle_interface(model, request, prepared, options)
+        graph = with_interface(prepared.graph, request.interface)
+        written = save_graph(graph, output, source.files)
         size = sum(file.stat().st_size for file in written)
         report = conclude.describe(source, request, prepared)
         report = replace(report, output=str(output), output_bytes=size)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from trtq import files
+from trtq.commands.asked_interface import asked_interface, check_interface_flags
 from trtq.commands.inputs import data_files, paths_among
 from trtq.commands.model import Model
 from trtq.commands.profiles import choose_profiles
@@ -17,6 +18,7 @@ from trtq.commands.usage import advice_on_use, as_used
 from trtq.errors import InputError
 from trtq.graph.constants import size_of
 from trtq.graph.source import ModelSource, open_model
+from trtq.interface import Interface, PixelFormula
 from trtq.normalize.freeze import freeze
 from trtq.options import DataOptions, QuantizeOptions
 from trtq.ort.runtime import require_device
@@ -26,6 +28,8 @@ from trtq.progress import warn
 from trtq.samples import profile
 from trtq.samples.feedback import pair_up
 from trtq.samples.loading import open_samples
+from trtq.samples.pixel_shapes import in_model_layout
+from trtq.samples.pixels import stated_formula
 from trtq.samples.store import Samples
 from trtq.samples.synthetic import synthetic_samples
 from trtq.shapes import ProfileFlags
@@ -50,6 +54,8 @@ class Request:
     origin: Origin | None  # of the samples, or without --calib of the cache entry
     cached: Cached | None
     cache_folders: list[Path]
+    asked_interface: Interface = field(default_factory=Interface)
+    interface: Interface = field(default_factory=Interface)  # the result's, once it is settled
 
     @property
     def profile(self) -> Profile:
@@ -60,10 +66,11 @@ class Request:
 def open_source(given: object, options: DataOptions) -> ModelSource:
     """Open the model, and refuse at once the options that do not fit it or this machine."""
     require_device(options.device)
+    check_interface_flags(options)
     files.remove_abandoned()
     source = freeze(open_model(given), options.freeze)
     pair_up(options.feedback, source.inputs, source.outputs)  # refuses names that it lacks
-    profile.check_shape_flags(source.inputs, options)
+    profile.check_shape_flags(source.inputs, in_model_layout(options, source.inputs))
     return source
 
 
@@ -77,9 +84,12 @@ def kind_of_calib(calib: object) -> Source | None:
 
 
 @contextlib.contextmanager
-def open_data(data: object, model: Model, options: DataOptions) -> Iterator[Samples]:
+def open_data(
+    data: object, model: Model, options: DataOptions, *, for_pixels: bool = False
+) -> Iterator[Samples]:
     inputs = model.source.inputs
-    with open_samples(data, inputs, profile.for_reading(options, inputs)) as given:
+    reading = profile.for_reading(options, inputs)
+    with open_samples(data, inputs, reading, for_pixels=for_pixels) as given:
         for warning in given.warnings:
             warn(warning)
         with as_used(model, given, options) as samples:
@@ -88,6 +98,7 @@ def open_data(data: object, model: Model, options: DataOptions) -> Iterator[Samp
 
 @contextlib.contextmanager
 def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
+    options = in_model_layout(options, model.source.inputs)
     calib = kind_of_calib(options.calib)
     folders = cache.cache_folders(options.cache_dir, model.source.path)
     cached = find_current(model.source, options.cache_dir, is_used=calib is None)
@@ -109,8 +120,15 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
     with contextlib.ExitStack() as stack:
         samples = None
         if calib is Source.DATA:
-            samples = stack.enter_context(open_data(options.calib, model, options))
+            opened = open_data(options.calib, model, options, for_pixels=options.raw_images)
+            samples = stack.enter_context(opened)
             origin = _origin_of(samples, advice_on_use(model, samples, options), options.device)
+            if cached and cached.entry.origin.digest == origin.digest:
+                origin = replace(origin, formula=cached.entry.origin.formula)
+        interface = asked_interface(model, options, origin, samples, cached)
+        if origin and samples is not None:
+            formula = _formula_of(samples, interface, options) or origin.formula
+            origin = replace(origin, formula=formula)
         profiles = choose_profiles(
             model,
             _asked_profiles(options, cached if calib is None else None),
@@ -127,6 +145,7 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
             origin=origin,
             cached=cached,
             cache_folders=folders,
+            asked_interface=interface,
         )
 
 
@@ -161,6 +180,15 @@ def _origin_of(samples: Samples, advice: Sequence[str], device: str) -> Origin:
         shapes=profile.seen_shapes(samples),
         values=profile.seen_values(samples.inputs, samples),
     )
+
+
+def _formula_of(
+    samples: Samples, interface: Interface, options: DataOptions
+) -> PixelFormula | None:
+    """Of image files, or of arrays that were checked against it for --raw-images."""
+    if samples.preprocessing is not None:
+        return stated_formula(options, samples.inputs[0])
+    return interface.raw_images[0].formula if interface.raw_images else None
 
 
 def any_samples(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trtq.graph.source import ModelSource
+from trtq.interface import Interface
 from trtq.options import BuildOptions
 from trtq.progress import warn
 from trtq.report.triton import TritonEntry, write_triton_entry
@@ -75,6 +76,7 @@ def serve(
     profiles: Sequence[Profile],
     options: BuildOptions,
     backend: Backend,
+    interface: Interface,
     *,
     is_new: bool,
 ) -> str | None:
@@ -82,7 +84,8 @@ def serve(
     entry = triton_entry(source, options)
     if entry is None:
         return None
-    tensors = source.inputs, source.outputs
+    tensors = interface.specs(source.inputs), interface.specs(source.outputs)
+    profiles = interface.profiles(profiles)
     plan = write_triton_entry(
         entry, engine, *tensors, profiles, has_int64=backend.has_int64, is_new=is_new
     )
