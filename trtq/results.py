@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from trtq.interface import Interface
 from trtq.signature import Declared, Profile
 from trtq.version import __version__
 
@@ -159,7 +160,8 @@ class Report:
     accuracy: Accuracy = Accuracy()
     profile: Profile = field(default_factory=dict)  # the first of `profiles`
     profiles: tuple[Profile, ...] = ()  # dynamic inputs only
-    dimensions: Declared = field(default_factory=dict)  # of every input, as the model declares them
+    dimensions: Declared = field(default_factory=dict)  # of every input, as the result has them
+    interface: Interface = field(default_factory=Interface)  # --raw-images and --io
     metadata: dict[str, str] = field(default_factory=dict)  # the model's `metadata_props`
     planned_mac_share: float | None = None  # of all the work, in the layers planned as INT8
     engine: EngineInfo | None = None

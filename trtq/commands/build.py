@@ -24,8 +24,10 @@ from trtq.commands.request import (
     open_request,
     open_source,
 )
+from trtq.commands.settle_interface import settle_interface
 from trtq.errors import InputError
 from trtq.graph.save import save_graph
+from trtq.lower.interface import with_interface
 from trtq.options import BuildOptions
 from trtq.progress import log, warn
 from trtq.report.files import write_report
@@ -153,9 +155,9 @@ class _BuildCommand:
         report = replace(
             stored,
             output=str(self.engine),
-            dimensions=declared_shapes(source.inputs),
+            dimensions=declared_shapes(stored.interface.specs(source.inputs)),
             metadata=serving.metadata_of(source),
-            triton_plan=self._serve(is_new=False),
+            triton_plan=self._serve(stored, is_new=False),
             stale=None,
             up_to_date=True,
         )
@@ -205,7 +207,8 @@ class _BuildCommand:
             )
         if options.ultralytics:
             serving.warn_of_ultralytics(source, self.engine, request.profiles, self._backend)
-        prepared = self._prepare()
+        request, prepared = settle_interface(self._model, request, self._prepare(), options)
+        self._request = request
         report, entry = conclude.describe(source, request, prepared), self._entry
         if self._quantizes:
             report = conclude.cache(report, source, request, prepared, options)
@@ -236,16 +239,22 @@ class _BuildCommand:
         return report
 
     def _conclude(self, report: Report, shipped: Shipped, *, is_new: bool) -> Report:
-        report = replace(report, triton_plan=self._serve(is_new=is_new))
+        report = replace(report, triton_plan=self._serve(report, is_new=is_new))
         plan = shipped.prepared.plan
         return conclude.write_side_files(
             report, self._model.source, plan, self._options, self._warnings
         )
 
-    def _serve(self, *, is_new: bool) -> str | None:
+    def _serve(self, report: Report, *, is_new: bool) -> str | None:
         source, profiles = self._model.source, self._request.profiles
         return serving.serve(
-            source, self.engine, profiles, self._options, self._backend, is_new=is_new
+            source,
+            self.engine,
+            profiles,
+            self._options,
+            self._backend,
+            report.interface,
+            is_new=is_new,
         )
 
     @property
@@ -282,7 +291,8 @@ class _BuildCommand:
 
     def _save_onnx(self, prepared: Prepared) -> None:
         if self._options.save_onnx:
-            save_graph(prepared.graph, self._options.save_onnx, self._model.source.files)
+            graph = with_interface(prepared.graph, self._request.interface)
+            save_graph(graph, self._options.save_onnx, self._model.source.files)
 
     def _with_the_fallback(self, usual: Report, shipped: Shipped) -> Report:
         report = conclude.describe(self._model.source, self._request, shipped.prepared)
@@ -329,6 +339,7 @@ class _BuildCommand:
                 report.accuracy,
                 request.settings.min_sqnr,
                 options,
+                request.interface,
             )
             report = replace(report, accuracy=accuracy)
         return report

@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trtq.commands.adapters import adapted_engine
 from trtq.commands.goals import goals_for
 from trtq.commands.model import Model, float_graph
 from trtq.errors import CheckError
 from trtq.evaluate.judge import Judge
+from trtq.interface import Interface
 from trtq.options import BenchOptions, BuildOptions, declared
 from trtq.ort.survey import has_runnable_layer, tensor_shapes
 from trtq.progress import log, warn
@@ -42,6 +44,7 @@ def engine_accuracy(
     earlier: Accuracy,
     floor_db: float,
     options: BuildOptions,
+    interface: Interface,
 ) -> Accuracy:
     """The engine against the model. Where that cannot be measured, the `earlier` figure stands."""
     if samples is None or options.fast or not has_runnable_layer(model.standard):
@@ -56,7 +59,8 @@ def engine_accuracy(
         if not judge.judges_outputs:
             warn("the engine's accuracy was not measured: this model is judged at inner tensors.")
             return earlier
-        with Engine(path, backend=options.backend, plugins=options.plugins) as engine:
+        with Engine(path, backend=options.backend, plugins=options.plugins) as loaded:
+            engine = adapted_engine(loaded, interface)
             measured = judge.run_engine(engine)
             score = goals.metric.score_of(engine) if goals.metric else None
     return remeasured(earlier, measured, goals, score, "the engine")

@@ -90,6 +90,8 @@ def fingerprint(
             "plugins": [file_digest(path) for path in options.plugins],
         }
     )
+    if request.asked_interface:
+        chosen["interface"] = asdict(request.asked_interface)
     if len(request.profiles) > 1:
         chosen["profiles"] = request.profiles
     return {
@@ -140,6 +142,8 @@ def build_digest(
     }
     if not prepared.plan.fp16:  # then it is the builder's flags that bring FP16, if anything does
         settings |= {"pins": prepared.fp32_nodes, "fp32": options.remainder == "fp32"}
+    if request.interface:
+        settings["interface"] = asdict(request.interface)
     if options.implicit:
         origin = request.origin.digest if request.origin else None
         settings["scales"] = file_digest(request.table) if request.table else origin

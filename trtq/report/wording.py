@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from trtq.interface import Interface
 from trtq.report.shape_lines import profile_lines
 from trtq.results import (
     Accuracy,
@@ -69,6 +70,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("INT8 share", f"{share} of multiply-accumulates, as planned"))
     if calibration or report.accuracy.sqnr_db is not None:
         rows += _accuracy(report.accuracy)
+    rows += _interface(report.interface)
     rows += _profiles(report)
     if engine:
         rows += [("Backend", _backend(engine)), *_speed(report, engine)]
@@ -79,6 +81,14 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("Output", report.output + size))
     if report.triton_plan:
         rows.append(("Triton", report.triton_plan))
+    return rows
+
+
+def _interface(interface: Interface) -> list[tuple[str, str]]:
+    rows = [("Raw input", f"{image.name}: {image}") for image in interface.raw_images]
+    if names := interface.fp16:
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        rows.append(("FP16 I/O", ", ".join(names[:4]) + more))
     return rows
 
 
