@@ -83,6 +83,7 @@ class BuildKeywords(QuantizeKeywords, BenchKeywords, total=False):
     fp16: bool
     implicit: bool
     baseline: bool
+    tune: bool
     if_stale: bool
     skip_inference: bool
     save_onnx: PathLike | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
 from trtq.interface import Interface
@@ -102,7 +103,7 @@ class EngineInfo:
     backend: str  # `tensorrt` or `rtx`
     version: str
     gpu: str | None = None
-    precision: str = "int8"  # what was asked for: `int8`, `fp16` or `fp32`
+    precision: str = "int8"  # `int8`, `fp16` or `fp32`: as asked, or as --tune chose
     int8_mac_share: float | None = None
     reformatted: tuple[str, ...] = ()  # layers that the compiler put a format conversion next to
     warnings: tuple[str, ...] = ()  # the builder's own, which the report's include
@@ -143,6 +144,69 @@ class Timing:
     layer_iterations: int = 0  # the profiler's runs, which are not among `iterations`
 
 
+class Outcome(str, enum.Enum):
+    """What became of a candidate. Speeds are against the default plan."""
+
+    KEPT = "kept"
+    FASTER = "faster"  # but another is faster still
+    WITHIN_NOISE = "within_noise"
+    SLOWER = "slower"  # in any profile; or it is the default, and another was kept
+    INACCURATE = "inaccurate"  # it misses an accuracy target
+    UNMEASURED = "unmeasured"  # nothing shows that it meets them
+    PINNED = "pinned"  # it would undo what the user chose, so it is only timed
+    FAILED = "failed"  # it does not build, or does not run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    """The layers of one kind that a candidate has in another precision than the default plan."""
+
+    kind: str  # `attention`, `depthwise`, `stem` or `ConvTranspose`
+    precision: str  # `float`, or a format
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One plan that --tune tried."""
+
+    name: str
+    precision: str  # of its engine
+    moves: tuple[Move, ...] = ()
+    outcome: Outcome | None = None
+    reason: str | None = None  # why it may not be kept
+    sqnr_db: float | None = None  # its own, if that was measured
+    median_ms: tuple[float, ...] = ()  # in each of `Tuning.profiles`, if it was timed
+    speedup: float | None = None  # over the default plan: the geometric mean of those
+    noise: float | None = None  # the fraction that a gain must exceed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What --tune tried. The default plan comes first."""
+
+    kept: str  # a candidate's name
+    candidates: tuple[Candidate, ...]
+    profiles: tuple[int, ...] = (0,)  # the optimization profiles that were timed
+    fp16_is_faster: bool = False  # it was kept, or else beats what was
+    file: str | None = None  # where the choice is stored
+    reused: bool = False  # the choice and these figures are an earlier build's
+
+    def __post_init__(self) -> None:
+        if all(each.name != self.kept for each in self.candidates):
+            raise ValueError(f"{self.kept!r} is kept, and is not a candidate")
+        if any(len(each.median_ms) not in (0, len(self.profiles)) for each in self.candidates):
+            raise ValueError("a candidate does not have one time for each profile")
+
+    @property
+    def winner(self) -> Candidate:
+        return next(each for each in self.candidates if each.name == self.kept)
+
+    @property
+    def changes_the_plan(self) -> bool:
+        return self.kept != self.candidates[0].name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """The result of `build`, `quantize` or `calibrate`."""
@@ -169,6 +233,7 @@ class Report:
     triton_plan: str | None = None  # with --triton-repo
     timing: Timing | None = None
     baseline: Timing | None = None  # the FP16 engine of --baseline
+    tuning: Tuning | None = None
     warnings: tuple[str, ...] = ()
     fingerprint: dict[str, str] = field(default_factory=dict)  # what --if-stale compares
     stale: str | None = None  # why --if-stale had to build

@@ -14,6 +14,7 @@ import onnxruntime
 from tests.doubles import driver
 from tests.doubles.callbacks import allocate_output, report_layer_time
 from tests.doubles.checked import VERSION, Checked, fault, real, start
+from tests.doubles.clock import Clock
 from tests.doubles.network import data_type, dimensions, metadata, shape_tensors
 from tests.doubles.plans import unpack
 
@@ -144,6 +145,7 @@ class IExecutionContext(Checked):
         self._session = onnxruntime.InferenceSession(engine._model.SerializeToString(), options)
         self._late = {n.output[0] for n in engine._model.graph.node if n.op_type == "NonZero"}
         self._latencies = itertools.cycle(engine._record.get("latencies_ms", [1.0]))
+        self._clock = Clock(engine._model)
         self._kernel = driver.Kernel(self._run)
         self._output_shapes, self._profile = None, 0
         self._profiled = None  # the number of runs that the device must finish before a report
@@ -216,7 +218,7 @@ class IExecutionContext(Checked):
                 )
                 if not self._addresses[name]:
                     return False
-        latency = next(self._latencies)
+        latency = self._clock.latency_ms(next(self._latencies), self._profile)
         if "profiler" in self.__dict__:
             assert not capturing and self.__dict__.get("enqueue_emits_profile") is False
             latency += _PROFILER_COST_MS

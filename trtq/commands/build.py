@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from trtq import files
-from trtq.commands import compiling, conclude, float_engine, on_gpu, refresh, serving, staleness
+from trtq.commands import conclude, engine_report, float_engine, on_gpu, refresh, serving, staleness
 from trtq.commands.context import working_on
 from trtq.commands.engine_attempts import Attempts, Shipped
 from trtq.commands.importable import require_importable
@@ -25,14 +24,17 @@ from trtq.commands.request import (
     open_source,
 )
 from trtq.commands.settle_interface import settle_interface
+from trtq.commands.tuning import Tuner, outdated_warnings, question_of, warn_of_the_choice
+from trtq.commands.tuning_entrants import withheld_warnings
+from trtq.commands.tuning_plans import CandidatePlans
 from trtq.errors import InputError
 from trtq.graph.save import save_graph
 from trtq.lower.interface import with_interface
-from trtq.options import BuildOptions
+from trtq.options import BuildOptions, given_flags
 from trtq.progress import log, warn
 from trtq.report.files import write_report
 from trtq.report.triton import check_triton_entry
-from trtq.results import EngineInfo, Report
+from trtq.results import Report, Tuning
 from trtq.signature import declared_shapes
 from trtq.sources.planned import Source
 from trtq.store.current_entry import find_current
@@ -40,14 +42,14 @@ from trtq.store.report_file import report_beside
 from trtq.targets import DEFAULT_TARGET, Target
 from trtq.tensorrt.build.builder import check_request
 from trtq.tensorrt.compat import Backend, find_backend
-from trtq.tensorrt.cuda import gpu_name, require_gpu, why_cannot_run
+from trtq.tensorrt.cuda import require_gpu, why_cannot_run
 
 
 def run_build(given: object, output: Path | None, options: BuildOptions) -> Report:
     source, backend = open_source(given, options), find_backend(options.backend, options)
     check_request(backend, options)
-    if options.baseline:
-        require_gpu("--baseline")
+    for flag in given_flags(options, "tune", "baseline"):
+        require_gpu(flag)
     target = _target(backend, options)
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(working_on(source, options))
@@ -75,7 +77,7 @@ class _BuildCommand:
         backend: Backend,
         target: Target,
         output: Path | None,
-        warnings: Sequence[str],
+        warnings: list[str],
     ) -> None:
         self._model, self._request, self._options = model, request, options
         self._backend, self._target, self._warnings = backend, target, warnings
@@ -173,18 +175,17 @@ class _BuildCommand:
             stale = staleness.what_changed(stored, self._fingerprint)
         elif self._lacks_its_measurement(stored) and report.accuracy.sqnr_db is not None:
             stale = "it was not measured"
-        if stale:
+        shipped = None if stale else self._as_built(prepared, stored)
+        if shipped is None:
+            stale = stale or "the plan that --tune chose changed"
             log.info("Building %s: %s", self.engine, stale)
             self._check_outputs()
             return self._build(prepared, report, stale)
 
-        shipped = refresh.as_shipped(self._model, self._request, self._options, prepared, stored)
         self._save_onnx(shipped.prepared)
-        if shipped.fallback:
-            report = self._with_the_fallback(report, shipped)
-        report = refresh.with_measurements(
-            self._with_the_engine(report, shipped, self.engine), stored
-        )
+        report = self._describe(report, shipped, stored.tuning, self.engine)
+        report = refresh.with_measurements(report, stored)
+        self._warn_of_the_tuning(report, prepared)
         if self._can_run:
             report = self._with_the_engines_accuracy(report, self.engine)
         if "build" not in stored.fingerprint:  # its graph is not known to be this one
@@ -195,6 +196,18 @@ class _BuildCommand:
         except InputError as error:
             log.info("The report beside the engine stays as it was: %s", error)
         return report
+
+    def _as_built(self, usual: Prepared, stored: Report) -> Shipped | None:
+        with withheld_warnings() as warnings:  # they are of an engine that may not hold
+            default = refresh.as_shipped(self._model, self._request, self._options, usual, stored)
+            shipped = refresh.as_tuned(self._candidates(usual), default, stored)
+        for warning in warnings if shipped else ():
+            warn(warning)
+        return shipped
+
+    def _candidates(self, usual: Prepared) -> CandidatePlans:
+        model, request, options = self._model, self._request, self._options
+        return CandidatePlans(model, request, options, self._precision, self._by_types, usual, None)
 
     def _plan(self) -> tuple[Prepared, Report]:
         """The cache is filled first, so that a build that fails does not cost the calibration."""
@@ -214,7 +227,12 @@ class _BuildCommand:
             report = conclude.cache(report, source, request, prepared, options)
         if report.calibration is not None and report.calibration.cache_entry:
             entry = Path(report.calibration.cache_entry)
-        digest = staleness.build_digest(source, request, options, prepared, self._precision)
+        if options.tune:
+            digest = staleness.digest_of(
+                [question_of(self._candidates(prepared)), options.baseline]
+            )
+        else:
+            digest = staleness.build_digest(source, request, options, prepared, self._precision)
         keys = self._fingerprint | self._request_keys(entry) | {"build": digest}
         return prepared, replace(report, fingerprint=keys)
 
@@ -222,17 +240,23 @@ class _BuildCommand:
         self._save_onnx(prepared)
         with files.temporary_folder() as folder, files.staged(self.engine) as partial:
             attempts = Attempts(self._model, self._request, self._options, self._backend, folder)
-            if self._quantizes:
+            tuning = fp16_engine = None
+            if self._options.tune:
+                entry = report.calibration.cache_entry if report.calibration else None
+                tuner = Tuner(attempts, self._candidates(prepared), Path(entry) if entry else None)
+                shipped, tuning, fp16_engine = tuner.build(partial)
+            elif self._quantizes:
                 shipped = attempts.build_quantized(prepared, partial)
             else:
                 shipped = attempts.build_float(prepared, self._precision, partial)
-            if shipped.fallback:
+            if shipped.prepared.graph is not prepared.graph:
                 self._save_onnx(shipped.prepared)
-                report = self._with_the_fallback(report, shipped)
-            report = self._with_the_engine(replace(report, stale=stale), shipped, partial)
+            report = replace(self._describe(report, shipped, tuning, partial), stale=stale)
+            self._warn_of_the_tuning(report, prepared)
             if self._can_run:
-                report = self._with_the_engines_accuracy(report, partial)
-                report = self._with_timings(report, attempts, partial)
+                if not self._options.tune:  # which has measured each engine
+                    report = self._with_the_engines_accuracy(report, partial)
+                report = self._with_timings(report, attempts, partial, fp16_engine)
         report = self._conclude(report, shipped, is_new=True)
         if not files.is_device(self.engine):
             write_report(report, report_beside(self.engine))
@@ -294,40 +318,27 @@ class _BuildCommand:
             graph = with_interface(prepared.graph, self._request.interface)
             save_graph(graph, self._options.save_onnx, self._model.source.files)
 
-    def _with_the_fallback(self, usual: Report, shipped: Shipped) -> Report:
-        report = conclude.describe(self._model.source, self._request, shipped.prepared)
-        assert report.calibration is not None and usual.calibration is not None
-        calibration = replace(report.calibration, cache_entry=usual.calibration.cache_entry)
-        return replace(
-            report,
-            calibration=calibration,
-            fallback=shipped.fallback,
-            fingerprint=usual.fingerprint,
+    def _describe(
+        self, report: Report, shipped: Shipped, tuning: Tuning | None, engine: Path
+    ) -> Report:
+        source, options = self._model.source, self._options
+        if shipped.fallback or options.tune:
+            report = engine_report.as_shipped(report, source, self._request, shipped, tuning)
+        return engine_report.with_the_engine(
+            replace(report, output=str(self.engine)),
+            shipped,
+            engine,
+            self._backend,
+            precision=self._precision,
+            implicit=options.implicit,
         )
 
-    def _with_the_engine(self, report: Report, shipped: Shipped, engine: Path) -> Report:
-        prepared, compiled = shipped.prepared, shipped.compiled
-        layers = compiling.as_compiled(report.layers, compiled)
-        if self._options.implicit:
-            layers = float_engine.as_implicit(layers, prepared)
-        else:
-            compiling.warn_of_overruled_layers(layers, self._backend)
-        return replace(
-            report,
-            layers=layers,
-            output=str(self.engine),
-            output_bytes=engine.stat().st_size,
-            engine=EngineInfo(
-                backend=self._backend.name,
-                version=self._backend.version,
-                gpu=gpu_name(),
-                precision=self._precision,
-                int8_mac_share=compiled.int8_mac_share,
-                reformatted=compiled.reformatted,
-                warnings=compiled.warnings,
-            ),
-            fingerprint=report.fingerprint | staleness.engine_keys(engine, shipped.fallback),
-        )
+    def _warn_of_the_tuning(self, report: Report, usual: Prepared) -> None:
+        if report.tuning is None:
+            return
+        outdated = outdated_warnings(report.tuning, usual)
+        self._warnings[:] = [each for each in self._warnings if each not in outdated]
+        warn_of_the_choice(report.tuning, report.accuracy, self.engine)
 
     def _with_the_engines_accuracy(self, report: Report, engine: Path) -> Report:
         request, options = self._request, self._options
@@ -344,11 +355,13 @@ class _BuildCommand:
             report = replace(report, accuracy=accuracy)
         return report
 
-    def _with_timings(self, report: Report, attempts: Attempts, engine: Path) -> Report:
+    def _with_timings(
+        self, report: Report, attempts: Attempts, engine: Path, fp16_engine: Path | None
+    ) -> Report:
         options, ours = self._options, {engine: str(self.engine)}
         if options.baseline:
             with on_gpu.warning_on_failure("the engine was not compared with FP16"):
-                both = ours | {self._build_baseline(attempts): "FP16 baseline"}
+                both = ours | {fp16_engine or self._build_baseline(attempts): "FP16 baseline"}
                 timing, baseline = on_gpu.engine_timings(both, options)
                 return replace(report, timing=timing, baseline=baseline)
         with on_gpu.warning_on_failure("the engine was not timed"):

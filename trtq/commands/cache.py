@@ -18,6 +18,7 @@ from trtq.store import cache_folder
 from trtq.store.cache import EntryFault, UnusableEntry, cache_folders, is_newer
 from trtq.store.cache_folder import EntryFile
 from trtq.store.current_entry import FolderState, state_of
+from trtq.store.tuning_file import prune_tunings
 
 Frozen: TypeAlias = Mapping[str, Any] | None  # with --freeze it is another model
 
@@ -59,10 +60,11 @@ def run_cache_use(
 def run_cache_prune(
     given: object | None = None, cache_dir: Path | None = None, frozen: Frozen = None
 ) -> list[CacheEntry]:
-    """Remove the entries that are not current, of one model or of all, and return them."""
+    """Remove the entries that are not current, of one model or of all, and return them. What
+    --tune chose for them goes too."""
     source = None if given is None else freeze(open_model(given), frozen)
-    removed = []
-    for folder in filter(os.path.isdir, _folders(source, cache_dir)):
+    removed, folders = [], list(filter(os.path.isdir, _folders(source, cache_dir)))
+    for folder in folders:
         with cache_folder.changing(folder):
             for state in _states(folder, source):
                 for file in _prunable(state, source):
@@ -70,6 +72,9 @@ def run_cache_prune(
                     cache_folder.remove_entry(file)
             cache_folder.remove_stray_markers(folder)
             files.remove_abandoned(folder)
+    for folder in folders:  # a choice may lie in another folder than its entry
+        with cache_folder.changing(folder):
+            prune_tunings(folder, {Path(entry.path).name for entry in removed})
     return removed
 
 

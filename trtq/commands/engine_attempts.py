@@ -42,7 +42,7 @@ class Attempts:
     def build_float(self, prepared: Prepared, precision: str, engine: Path) -> Shipped:
         """With no Q/DQ there is no other form to try. TensorRT's own INT8 counts as such."""
         try:
-            return Shipped(prepared, self._compile(prepared, precision, engine), None)
+            return Shipped(prepared, self.compile(prepared, precision, engine), None)
         except BuildError as error:
             if precision == "fp32":
                 raise
@@ -51,14 +51,14 @@ class Attempts:
 
     def build_quantized(self, usual: Prepared, engine: Path) -> Shipped:
         """Starts from the fallback that worked last time, if one was needed."""
-        fallback, path = find_fallback(self.request.cache_folders, self._key) or (Fallback(), None)
+        fallback, path = find_fallback(self.request.cache_folders, self.key) or (Fallback(), None)
         prepared = ladder.with_fallback(usual, fallback)
         try:
-            compiled = self._compile(prepared, "int8", engine)
+            compiled = self.compile(prepared, "int8", engine)
         except BuildError as error:
             self._require_float_builds(usual, error)
             fallback, prepared, compiled = ladder.climb(
-                usual, fallback, error, lambda each: self._compile(each, "int8", engine)
+                usual, fallback, error, lambda each: self.compile(each, "int8", engine)
             )
             path = self._remember(fallback)
         if fallback == Fallback():
@@ -73,19 +73,19 @@ class Attempts:
         return Shipped(prepared, compiled, fallback)
 
     @property
-    def _key(self) -> BuildKey:
+    def key(self) -> BuildKey:
         return BuildKey(self.model.source.content_digest, str(self.backend), gpu_name())
 
     def _remember(self, fallback: Fallback) -> Path | None:
         if not self.options.cache:
             return None
         try:
-            return write_fallback(self.request.cache_folders[0], self._key, fallback)
+            return write_fallback(self.request.cache_folders[0], self.key, fallback)
         except TrtqError as error:
             warn(f"the next build will have to find this fallback again: {error}")
             return None
 
-    def _compile(self, prepared: Prepared, precision: str, engine: Path) -> Compiled:
+    def compile(self, prepared: Prepared, precision: str, engine: Path) -> Compiled:
         return compiling.compile_engine(
             self.model,
             self.request,
@@ -103,7 +103,7 @@ class Attempts:
             self.options, implicit=False, use_dla_core=None, allow_gpu_fallback=False
         )
         try:
-            replace(self, options=on_the_gpu)._compile(
+            replace(self, options=on_the_gpu).compile(
                 ladder.in_fp32(failed), "fp32", self.scratch / "float.engine"
             )
         except BuildError as refusal:

@@ -66,9 +66,15 @@ def engine_accuracy(
     return remeasured(earlier, measured, goals, score, "the engine")
 
 
+def bench_options(options: BuildOptions) -> BenchOptions:
+    """The shape flags of a build made its profiles, whose opt shapes are timed."""
+    timing: dict[str, Any] = {name: getattr(options, name) for name in declared(BenchOptions)}
+    timing |= {"shapes": None, "dims": ()}
+    return BenchOptions(**timing)
+
+
 def engine_timings(engines: Mapping[Path, str], options: BuildOptions) -> list[Timing]:
     """At one profile's opt shapes, each under the name given."""
-    timing: dict[str, Any] = {name: getattr(options, name) for name in declared(BenchOptions)}
-    timing |= {"shapes": None, "dims": (), "use_profile": options.use_profile or 0}
-    timings = time_engines(list(engines), BenchOptions(**timing))
+    timing = replace(bench_options(options), use_profile=options.use_profile or 0)
+    timings = time_engines(list(engines), timing)
     return [replace(t, engine=name) for t, name in zip(timings, engines.values(), strict=True)]

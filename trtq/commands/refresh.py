@@ -9,6 +9,9 @@ from trtq.commands.engine_attempts import Shipped
 from trtq.commands.model import Model
 from trtq.commands.prepare import Prepared, measured_anew, require_measured
 from trtq.commands.request import Request
+from trtq.commands.staleness import graph_digest
+from trtq.commands.tuning import prepare_again
+from trtq.commands.tuning_plans import CandidatePlans
 from trtq.options import BuildOptions
 from trtq.progress import warn
 from trtq.report.wording import fallback_phrase
@@ -38,6 +41,17 @@ def as_shipped(
         warnings=engine.warnings,
     )
     return Shipped(prepared, compiled, fallback)
+
+
+def as_tuned(plans: CandidatePlans, default: Shipped, stored: Report) -> Shipped | None:
+    """`default`, as --tune changed it. None if that no longer gives the graph that was built."""
+    if stored.tuning is None or not stored.tuning.changes_the_plan:
+        return default
+    plans = replace(plans, default=default.prepared, fallback=default.fallback)
+    prepared = prepare_again(plans, stored.tuning.winner)
+    if prepared is None or graph_digest(prepared.graph) != stored.fingerprint.get("kept"):
+        return None
+    return default._replace(prepared=prepared)
 
 
 def with_measurements(report: Report, stored: Report) -> Report:

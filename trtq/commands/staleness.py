@@ -4,6 +4,9 @@ The key `build` of a fingerprint decides: it covers the graph and the settings t
 given. Working that out means planning, so `request` and `cache` cover all that a plan follows from,
 and while they are unchanged no plan is made. The other keys say what changed. They are also all
 that the first release wrote.
+
+With --tune, `build` covers the default plan and all that the choice among candidates depends on,
+and `kept` is the graph that was chosen.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ from trtq.graph.protos import onnx_type
 from trtq.graph.source import ModelSource
 from trtq.options import Affects, BuildOptions, declared, given_flags, is_given
 from trtq.plan.plan import AS_WRITTEN
-from trtq.results import Fallback, Report
+from trtq.results import Report
 from trtq.sources.planned import Source
 from trtq.store.cache_folder import entries_of_its_model
 from trtq.store.report_file import read_report, report_beside
@@ -41,6 +44,7 @@ _CHANGES = {
     "tensorrt": "the TensorRT version",
     "gpu": "the GPU",
 }
+_ENGINE_KEYS = ("engine", "fallback", "tuning")
 # The first release hashed these whatever their values. Later options count only when they are
 # given, so that adding one makes no engine stale.
 _ALWAYS_HASHED = {
@@ -97,7 +101,7 @@ def fingerprint(
     return {
         "model": digest,
         "scales": scales,
-        "options": _digest(chosen),
+        "options": digest_of(chosen),
         "tensorrt": str(backend),
         "gpu": gpu_name() or "none",
     }
@@ -118,7 +122,7 @@ def request_digest(source: ModelSource, request: Request, options: BuildOptions)
     origin = asdict(request.origin) if request.origin else None
     measures = request.samples is not None and why_cannot_run() is None
     scales = [request.source.value, request.samples is not None, origin, asdict(request.settings)]
-    return _digest([source.name, metadata_of(source), given, scales, measures])
+    return digest_of([source.name, metadata_of(source), given, scales, measures])
 
 
 def entry_digest(entry: Path | None) -> str:
@@ -126,7 +130,7 @@ def entry_digest(entry: Path | None) -> str:
     if entry is None or not entry.is_file():
         return "none"
     listing = [(file.path.name, file.is_replaced) for file in entries_of_its_model(entry)]
-    return _digest([file_digest(entry), listing])
+    return digest_of([file_digest(entry), listing])
 
 
 def build_digest(
@@ -147,10 +151,10 @@ def build_digest(
     if options.implicit:
         origin = request.origin.digest if request.origin else None
         settings["scales"] = file_digest(request.table) if request.table else origin
-    return _digest([_graph_digest(prepared.graph), settings])
+    return digest_of([graph_digest(prepared.graph), settings])
 
 
-def _graph_digest(graph: Graph) -> str:
+def graph_digest(graph: Graph) -> str:
     model, weights = to_proto(graph)
     digests = {
         name: WeightDigest(onnx_type(each.dtype), tuple(each.shape), digest_of_array(each.values))
@@ -159,7 +163,7 @@ def _graph_digest(graph: Graph) -> str:
     return content_digest(model, digests)
 
 
-def _digest(data: object) -> str:
+def digest_of(data: object) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -175,16 +179,22 @@ def stored_report(engine: Path, wanted: dict[str, str], source: ModelSource) -> 
     decisive = ("tensorrt", "gpu") if "build" in report.fingerprint else _CHANGES
     if any(report.fingerprint.get(key) != wanted[key] for key in decisive):
         return what_changed(report, wanted)
-    described = {key: report.fingerprint.get(key) for key in ("engine", "fallback")}
-    if described != {"fallback": None} | engine_keys(engine, report.fallback):
+    described = {key: value for key, value in report.fingerprint.items() if key in _ENGINE_KEYS}
+    if described != engine_keys(engine, report):
         return "the file is not the one that its report describes"
     return report
 
 
-def engine_keys(engine: Path, fallback: Fallback | None) -> dict[str, str]:
-    """A report's fallback is followed when the engine holds, so it must not have been edited."""
+def engine_keys(engine: Path, report: Report) -> dict[str, str]:
+    """A report's fallback and tuning are followed when the engine holds, so they must not have been
+    edited."""
     keys = {"engine": file_digest(engine)}
-    return keys | {"fallback": _digest(asdict(fallback))} if fallback else keys
+    if report.fallback:
+        keys["fallback"] = digest_of(asdict(report.fallback))
+    if report.tuning:
+        kept = report.tuning.winner
+        keys["tuning"] = digest_of([kept.name, kept.precision, list(map(asdict, kept.moves))])
+    return keys
 
 
 def what_changed(stored: Report, wanted: dict[str, str]) -> str:

@@ -31,6 +31,14 @@ class BuildOptions(QuantizeOptions, BenchOptions):
     baseline: bool = option(
         False, BOOLEAN, Group.ENGINE, "build FP16 too, and print the gain", affects=Affects.ENGINE
     )
+    tune: bool = option(
+        False,
+        BOOLEAN,
+        Group.ENGINE,
+        "on a GPU: build a few plans and FP16, time them, and keep the fastest",
+        affects=Affects.ENGINE,
+        steering=True,
+    )
     if_stale: bool = option(
         False, BOOLEAN, Group.ENGINE, "build only if something changed since last time"
     )
@@ -122,6 +130,10 @@ class BuildOptions(QuantizeOptions, BenchOptions):
             raise InputError(
                 f"{steering[0]} steers trtq's own quantization, which --implicit leaves to "
                 "TensorRT. Drop one of them."
+            )
+        if self.tune and self.skip_inference:
+            raise InputError(
+                "--tune times engines, and --skip-inference runs none. Drop one of them."
             )
         if self.use_dla_core is not None and self.int8 and not self.implicit:
             raise InputError("DLA does not run Q/DQ models: --useDLACore needs --implicit. Add it.")

@@ -12,7 +12,8 @@ from trtq.report import wording
 from trtq.report.charts import escape, histogram, layer_time_chart, sensitivity_chart
 from trtq.report.layer_times import TIME_COLUMNS, layer_notes, slowest_first, time_cells
 from trtq.report.tables import output_rows, timing_rows, timing_title
-from trtq.results import Comparison, Layer, Range, Report, Timing
+from trtq.report.tuning import tuning_rows
+from trtq.results import Comparison, Layer, Range, Report, Timing, Tuning
 from trtq.version import __version__
 
 _WORST_SHOWN = 10
@@ -25,6 +26,7 @@ def render_page(result: Report | Comparison) -> str:
     sections = (
         _verdict(result),
         _facts(result),
+        _tuning(result.tuning if isinstance(result, Report) else None),
         _outputs(result),
         *(_layer_times(timing, timing.engine) for timing in timings if timing),
         _sensitivity(result),
@@ -135,6 +137,21 @@ def _table(
 
 def _class(name: str) -> str:
     return f' class="{name}"' if name else ""
+
+
+def _tuning(tuning: Tuning | None) -> str:
+    if tuning is None:
+        return ""
+    header, *rows = tuning_rows(tuning)
+    styles = ["short", *["number"] * (len(header) - 2), ""]
+    marked = [("kept" if row[0] == tuning.kept else "", row) for row in rows]
+    when = "by an earlier build " if tuning.reused else ""
+    return _section(
+        "Tuning",
+        f"The candidates were timed side by side {when}on this GPU, without transfers. A speed-up "
+        "is against the default plan.",
+        _table(header, styles, marked),
+    )
 
 
 def _outputs(result: Report | Comparison) -> str:

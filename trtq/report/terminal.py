@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtq.report.tuning import tuning_rows
 from trtq.report.wording import facts, plain, profiles_of
-from trtq.results import Report
+from trtq.results import Report, Tuning
 from trtq.shapes import format_shapes, with_wildcards
 from trtq.signature import ENDS, shapes_at
 from trtq.targets import DEFAULT_TARGET, TRT8, Target, find_target
@@ -20,7 +21,18 @@ def format_facts(rows: Sequence[tuple[str, str]]) -> str:
 def format_summary(report: Report) -> str:
     if report.up_to_date:
         return plain(f"{report.output} is up to date: nothing was built.")
-    return format_facts(facts(report))
+    summary = format_facts(facts(report))
+    return f"{summary}\n\n{_format_tuning(report.tuning)}" if report.tuning else summary
+
+
+def _format_tuning(tuning: Tuning) -> str:
+    """Results come last, since they can be of any length."""
+    rows = [list(map(plain, row)) for row in tuning_rows(tuning)]
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, figures, widths), result])
+        for name, *figures, result in rows
+    )
 
 
 def format_next_step(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from trtq.interface import Interface
 from trtq.report.shape_lines import profile_lines
+from trtq.report.tuning import tuning_facts
 from trtq.results import (
     Accuracy,
     Agreement,
@@ -74,6 +75,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
     rows += _profiles(report)
     if engine:
         rows += [("Backend", _backend(engine)), *_speed(report, engine)]
+    if report.tuning:
+        rows += tuning_facts(report.tuning)
     if calibration and calibration.cache_entry:
         rows.append(("Cache", calibration.cache_entry))
     if report.output and report.output != (calibration and calibration.cache_entry):
@@ -245,7 +248,8 @@ def _speed(report: Report, engine: EngineInfo) -> list[tuple[str, str]]:
         text = "the engine was not timed" if ran else "the engine was not run or timed"
         return [("Speed", text if engine.gpu else f"{text}: no GPU")]
     rows = [("Speed", _latency(report.timing))]
-    if report.baseline is None or not report.timing.median_ms:
+    is_its_own_baseline = engine.precision == "fp16"  # as --tune may choose
+    if report.baseline is None or is_its_own_baseline or not report.timing.median_ms:
         return rows
     gain = round(report.baseline.median_ms / report.timing.median_ms, 2)
     against = f"FP16 takes {report.baseline.median_ms:.3f} ms"

@@ -1,0 +1,32 @@
+"""A clock that favours some plans. DOUBLE_CLOCK is JSON: milliseconds added to a run, by condition.
+
+"a" holds if the node a is quantized, "a b" if both are, and "*" if any node is. "a @1" holds only
+in profile 1. DOUBLE_JITTER is a fraction that runs take more and less in turn.
+"""
+
+import itertools
+import json
+import os
+
+
+def favour(costs, jitter=0.0):
+    os.environ |= {"DOUBLE_CLOCK": json.dumps(costs), "DOUBLE_JITTER": str(jitter)}
+
+
+def quantized_nodes(model):
+    dequantized = {n.output[0] for n in model.graph.node if n.op_type == "DequantizeLinear"}
+    return {node.name for node in model.graph.node if dequantized.intersection(node.input)}
+
+
+class Clock:
+    def __init__(self, model):
+        quantized = quantized_nodes(model)
+        self._facts = quantized | {"*"} if quantized else set()
+        self._costs = json.loads(os.environ.get("DOUBLE_CLOCK", "{}"))
+        jitter = float(os.environ.get("DOUBLE_JITTER", 0))
+        self._factors = itertools.cycle([1, 1 + jitter, 1 - jitter])
+
+    def latency_ms(self, base_ms, profile):
+        facts = self._facts | {f"@{profile}"}
+        added = sum(ms for condition, ms in self._costs.items() if facts >= set(condition.split()))
+        return (base_ms + added) * next(self._factors)

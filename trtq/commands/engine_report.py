@@ -1,0 +1,66 @@
+"""The report's account of the engine that was kept."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from trtq.commands import compiling, conclude, float_engine, staleness
+from trtq.commands.engine_attempts import Shipped
+from trtq.commands.request import Request
+from trtq.graph.source import ModelSource
+from trtq.results import EngineInfo, Report, Tuning
+from trtq.tensorrt.compat import Backend
+from trtq.tensorrt.cuda import gpu_name
+
+
+def as_shipped(
+    usual: Report, source: ModelSource, request: Request, shipped: Shipped, tuning: Tuning | None
+) -> Report:
+    """`usual` is of the model before any fallback or tuning."""
+    report = conclude.describe(source, request, shipped.prepared)
+    calibration, fingerprint = report.calibration, usual.fingerprint
+    if calibration and usual.calibration:
+        calibration = replace(calibration, cache_entry=usual.calibration.cache_entry)
+    if tuning and tuning.changes_the_plan:
+        fingerprint = fingerprint | {"kept": staleness.graph_digest(shipped.prepared.graph)}
+    return replace(
+        report,
+        calibration=calibration,
+        fallback=shipped.fallback,
+        tuning=tuning,
+        fingerprint=fingerprint,
+    )
+
+
+def with_the_engine(
+    report: Report,
+    shipped: Shipped,
+    engine: Path,
+    backend: Backend,
+    *,
+    precision: str,
+    implicit: bool,
+) -> Report:
+    """`precision` is what was asked for."""
+    compiled = shipped.compiled
+    layers = compiling.as_compiled(report.layers, compiled)
+    if implicit:
+        layers = float_engine.as_implicit(layers, shipped.prepared)
+    else:
+        compiling.warn_of_overruled_layers(layers, backend)
+    return replace(
+        report,
+        layers=layers,
+        output_bytes=engine.stat().st_size,
+        engine=EngineInfo(
+            backend=backend.name,
+            version=backend.version,
+            gpu=gpu_name(),
+            precision=report.tuning.winner.precision if report.tuning else precision,
+            int8_mac_share=compiled.int8_mac_share,
+            reformatted=compiled.reformatted,
+            warnings=compiled.warnings,
+        ),
+        fingerprint=report.fingerprint | staleness.engine_keys(engine, report),
+    )
