@@ -19,6 +19,8 @@ from onnx import TensorProto, helper, numpy_helper
 import trtq
 from trtq.graph.source import open_model
 from trtq.options import DataOptions
+from trtq.report.tuning import tuning_rows
+from trtq.results import Outcome
 from trtq.samples.loading import open_samples
 from trtq.shapes import format_shapes
 from trtq.signature import Array
@@ -194,6 +196,26 @@ def layers() -> str:
         f"{len(timing.layers)} layers take {total:.3f} ms, and the engine {timing.median_ms:.3f} "
         f"ms; they name {len(report.layers) - len(missing)} of the model's {len(report.layers)}"
         + (f"\nnot named: {', '.join(missing)}" if missing else ""),
+    )
+
+
+def tune() -> str:
+    """Which candidate wins depends on the card, so that is reported and not judged."""
+    options = {"int8": True, "tune": True, "calib": IMAGES, "backend": _require_backend().name}
+    options |= {"cache_dir": "tune-cache", "duration": 0.5}
+    report = trtq.build(MODEL, "tuned.engine", **options)
+    if report.tuning is None:
+        raise Missed("\n".join(["the candidates were not timed", *report.warnings]))
+    candidates, again = report.tuning.candidates, trtq.build(MODEL, "tuned.engine", **options)
+    timed = sum(bool(each.median_ms) for each in candidates)
+    has_failed = any(each.outcome is Outcome.FAILED for each in candidates)
+    is_reused = again.tuning is not None and again.tuning.reused
+    table = ["; ".join(row) for row in tuning_rows(report.tuning)]
+    return _judge(
+        timed > 1 and not has_failed and is_reused,
+        f"{timed} of {len(candidates)} candidates timed; kept {report.tuning.kept}, at "
+        f"{_measured_sqnr(report):.1f} dB; {'reused' if is_reused else 'not reused'} next time\n"
+        + "\n".join(table),
     )
 
 

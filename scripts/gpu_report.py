@@ -36,6 +36,7 @@ CHECKS = {
     "Data-dependent shapes": "data_dependent_shapes",
     "bench": "bench",
     "--layers": "layers",
+    "--tune": "tune",
     "--device cuda": "device_cuda",
     "INT8 against FP16": "int8_against_fp16",
 }

@@ -51,8 +51,8 @@ def test_on_a_gpu_nothing_fails():
 def test_with_no_gpu_nothing_is_claimed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code, block, statuses = gpu_check()
-    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 10)
-    assert "0 passed, 0 failed, 10 skipped" in block and " ms" not in block
+    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 11)
+    assert "0 passed, 0 failed, 11 skipped" in block and " ms" not in block
 
 
 @on("11.4+bindings13")
@@ -69,6 +69,7 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
         r"Copies: 0 of \d+ values changed, through cuda-bindings",
         r"bench: trtq measures 1.000 ms, and trtexec 1.100 ms",
         r"--layers: \d+ layers take 1.000 ms, and the engine 1.000 ms; they name (\d+) of .* \1\n",
+        r"--tune: (\d) of \1 candidates timed; kept default, at [\d.]+ dB; reused next time",
         r"INT8 1.000 ms, FP16 1.000 ms: 1.00x",  # the test driver's clock
     ):
         assert re.search(pattern, block), block
