@@ -178,7 +178,7 @@ def test_a_difference_within_the_noise_changes_nothing():
     plain = Path(tune(tune=False, output="plain.engine").output)
     for costs, jitter in (({"stem": 0.02}, 0), ({"stem": 0.1}, 0.2)):
         favour(costs, jitter)
-        report = tune(cache=False, iterations=40)
+        report = tune(cache=False, iterations=40, cuda_graph=False)  # a graph repeats one time
         assert report.tuning.kept == "default" and warnings_of(report) == []
         assert row(report, "stem in float").outcome is Outcome.WITHIN_NOISE
         assert unpack(Path(report.output).read_bytes())[1] == unpack(plain.read_bytes())[1]
@@ -223,7 +223,7 @@ def test_a_candidate_that_fails_the_guard_or_the_build_is_listed_with_its_reason
     report = tune()
     assert report.tuning.kept == "depthwise in INT8" and warnings_of(report) == []
     assert "failed: " in format_summary(report)
-    assert "any implementation" in row(report, "ConvTranspose in INT8").reason
+    assert row(report, "ConvTranspose in INT8").reason.endswith(" + up + PWN(activation).")
 
 
 @on("10.16")

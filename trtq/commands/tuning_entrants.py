@@ -113,10 +113,11 @@ def _engines_accuracy(attempts: Attempts, engine: Path, prepared: Prepared) -> A
 
 
 def _reason(error: Exception) -> str:
-    """On one line. The guard's first sentence has its figures, and the rest is advice for a run
-    that ends there."""
+    """On one line, without the advice for a run that ends there. That follows the guard's first
+    sentence, and is the last of a builder's lines."""
     log.debug("%s", error)
-    text = " ".join(str(error).split())
+    message = str(error).rpartition("\n")[0] or str(error)
+    text = " ".join(message.split())
     if isinstance(error, CheckError):
         text = text.partition(". ")[0]
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
