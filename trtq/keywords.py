@@ -44,6 +44,10 @@ class DataKeywords(_SharedKeywords, total=False):
 
 
 class QuantizeKeywords(DataKeywords, _PluginKeyword, total=False):
+    int8: bool
+    fp8: bool
+    int4: bool
+    block_size: int | None
     calib: Any
     method: str | None
     fast: bool
@@ -79,7 +83,6 @@ class BenchKeywords(_SharedKeywords, _PluginKeyword, total=False):
 
 
 class BuildKeywords(QuantizeKeywords, BenchKeywords, total=False):
-    int8: bool
     fp16: bool
     implicit: bool
     baseline: bool

@@ -101,7 +101,7 @@ def test_a_flag_overrules_what_it_would_contradict(text, given, left):
     ("text", "words"),
     [
         ("min-sqr = 20", "Did you mean 'min-sqnr'"),
-        ("[quantize]\nint8 = true", "unknown option 'int8' in [quantize]"),
+        ("[quantize]\nfp16 = true", "unknown option 'fp16' in [quantize]"),
         ("[biuld]\nint8 = true", "unknown option 'biuld'"),
         ('min-sqnr = "20"', "must be a number"),
         ("min-sqnr = nan", "must be a number"),

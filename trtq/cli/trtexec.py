@@ -75,7 +75,6 @@ UNSUPPORTED = {
         ("--layerPrecisions", "--layerOutputTypes", "--precisionConstraints"), _BY_LAYER
     ),
     "--strictTypes": _BY_LAYER,
-    **dict.fromkeys(("--fp8", "--int4"), "use --int8"),
     "--bf16": "use --fp16",
     "--noTF32": f"use --remainder fp32 to avoid FP16, or {_ELSEWHERE}",
     **dict.fromkeys((*IO_FORMATS, "--directIO"), _PLAIN_IO),

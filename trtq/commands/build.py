@@ -82,7 +82,7 @@ class _BuildCommand:
         self._model, self._request, self._options = model, request, options
         self._backend, self._target, self._warnings = backend, target, warnings
         has_fp16 = any(weight.dtype == np.float16 for weight in model.source.weights.values())
-        if options.int8 or model.is_quantized:
+        if options.format or model.is_quantized:
             self._precision = "int8"
         else:
             self._precision = "fp16" if options.fp16 or has_fp16 else "fp32"

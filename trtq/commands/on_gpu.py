@@ -52,7 +52,7 @@ def engine_accuracy(
     graph = model.standard if model.is_quantized else float_graph(model)
     goals, split = goals_for(model, options, floor_db), split_runs(samples)
     runs, held_out = split.judged, False if options.implicit else earlier.held_out
-    if not (options.int8 or model.is_quantized):
+    if not (options.format or model.is_quantized):
         runs = judged_runs(samples)
     shapes = tensor_shapes(graph, samples, options.device, infer=not model.is_quantized)
     with Judge(graph, samples, runs, shapes, goals.criteria, held_out=held_out) as judge:

@@ -33,7 +33,7 @@ def default_stem(
     model: Model, request: Request, options: QuantizeOptions, *, output_given: bool
 ) -> str:
     """The output's name without its suffix. Refuses to ship made-up scales under a chosen name."""
-    stem = f"{model.source.stem}.{request.settings.format}"
+    stem = f"{model.source.stem}.{request.settings.main_format.name}"
     if request.source is not Source.SYNTHETIC:
         return stem
     if output_given and options.calib is None:
@@ -72,7 +72,8 @@ def _plan_float(
     digest, settings, cached = model.source.digest, request.settings, request.cached
     known = cached if request.source is Source.CACHE else None
     changes, given, choices = Changes.of(options), None, None
-    warn_of_idle_excludes(graph, changes, stored or (known.entry.plan if known else None))
+    earlier = stored or (known.entry.plan if known else None)
+    warn_of_idle_excludes(graph, changes, earlier, settings.main_format)
     if stored is not None and options.plan is not None:
         if stored.model == digest:
             given = plan_from_file(graph, stored, options.plan, changes, known)

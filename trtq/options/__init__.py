@@ -17,11 +17,12 @@ from trtq.options.declaring import (
     is_given,
     make_options,
 )
-from trtq.options.quantize import DEFAULT_MIN_SQNR_DB, QuantizeOptions
+from trtq.options.quantize import DEFAULT_MIN_SQNR_DB, MIXED, QuantizeOptions
 
 __all__ = [
     "DATA_HELP",
     "DEFAULT_MIN_SQNR_DB",
+    "MIXED",
     "Affects",
     "BenchOptions",
     "BuildOptions",

@@ -19,8 +19,7 @@ _MOST_MEBIBYTES = 2**43 - 1  # as bytes, it fits in 64 bits
 class BuildOptions(QuantizeOptions, BenchOptions):
     """The keywords of `trtq.build`."""
 
-    int8: bool = option(False, BOOLEAN, Group.ENGINE, "quantize to INT8", aliases=("--best",))
-    fp16: bool = option(False, BOOLEAN, Group.ENGINE, "without INT8: build an FP16 engine")
+    fp16: bool = option(False, BOOLEAN, Group.FORMAT, "with no other format: build an FP16 engine")
     implicit: bool = option(
         False,
         BOOLEAN,
@@ -124,7 +123,7 @@ class BuildOptions(QuantizeOptions, BenchOptions):
         if self.fp16:  # it is guarded too
             guarding = given_flags(self, "min_sqnr", "metric")
             needing_int8 = [flag for flag in needing_int8 if flag not in guarding]
-        if needing_int8 and not self.int8:
+        if needing_int8 and not self.format:
             raise InputError(f"{needing_int8[0]} needs --int8. Add it.")
         if steering and self.implicit:
             raise InputError(
@@ -135,7 +134,7 @@ class BuildOptions(QuantizeOptions, BenchOptions):
             raise InputError(
                 "--tune times engines, and --skip-inference runs none. Drop one of them."
             )
-        if self.use_dla_core is not None and self.int8 and not self.implicit:
+        if self.use_dla_core is not None and self.format and not self.implicit:
             raise InputError("DLA does not run Q/DQ models: --useDLACore needs --implicit. Add it.")
         if self.sparsity == "force":
             raise InputError(

@@ -17,6 +17,7 @@ class Group(enum.Enum):
     """A heading in `--help`."""
 
     CONFIG = "options from a file"
+    FORMAT = "number format"
     ENGINE = "engine"
     SCALES = "scales"
     SAMPLES = "samples"

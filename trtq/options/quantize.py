@@ -11,16 +11,47 @@ from trtq import option_types as types
 from trtq.errors import InputError
 from trtq.option_types import BOOLEAN, PATH, PATHS, PATTERNS, number, one_of
 from trtq.options.data import DATA_HELP, DataOptions
-from trtq.options.declaring import Affects, Group, option
+from trtq.options.declaring import Affects, Group, given_flags, option
 from trtq.targets import DEFAULT_TARGET, Target, find_target
 
 DEFAULT_MIN_SQNR_DB = 15.0
+MIXED = "fp8+int8"  # as a format: each layer takes the better of the two
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeOptions(DataOptions):
     """The keywords of `trtq.quantize` and `trtq.calibrate`. None leaves a choice to the cache."""
 
+    int8: bool = option(
+        False,
+        BOOLEAN,
+        Group.FORMAT,
+        "quantize to INT8, as quantize and calibrate do by default",
+        aliases=("--best",),
+    )
+    fp8: bool = option(
+        False,
+        BOOLEAN,
+        Group.FORMAT,
+        "quantize to FP8; with --int8, to the better of the two for each layer",
+        steering=True,
+    )
+    int4: bool = option(
+        False,
+        BOOLEAN,
+        Group.FORMAT,
+        "store the weights of MatMul and Gemm in four bits, to save memory",
+        steering=True,
+    )
+    block_size: int | None = option(
+        None,
+        number(int, 64, 128),
+        Group.FORMAT,
+        "the INT4 weights that share a scale (default: 64)",
+        "64|128",
+        affects=Affects.PLAN,
+        steering=True,
+    )
     calib: Any = option(
         None,
         types.ANYTHING,
@@ -70,7 +101,7 @@ class QuantizeOptions(DataOptions):
         (),
         PATTERNS,
         Group.ACCURACY,
-        "keep nodes or operators out of INT8",
+        "keep nodes or operators in float",
         "GLOB",
         affects=Affects.PLAN,
         steering=True,
@@ -79,7 +110,7 @@ class QuantizeOptions(DataOptions):
         (),
         PATTERNS,
         Group.ACCURACY,
-        "put nodes or operators in INT8",
+        "quantize these nodes or operators",
         "GLOB",
         affects=Affects.PLAN,
         steering=True,
@@ -94,7 +125,7 @@ class QuantizeOptions(DataOptions):
         None,
         one_of("fp16", "fp32"),
         Group.ACCURACY,
-        "the type of what is not INT8 (default: fp16)",
+        "the type of what is not quantized (default: fp16)",
         affects=Affects.PLAN,
     )
     raw_images: bool = option(
@@ -169,6 +200,15 @@ class QuantizeOptions(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for flag in given_flags(self, "int8", "fp8") if self.int4 else ():
+            raise InputError(
+                f"--int4 and {flag} do not go together: TensorRT multiplies INT4 weights by float "
+                "activations only. Drop one."
+            )
+        if self.block_size is not None and not self.int4:
+            raise InputError("--block-size needs --int4. Add it.")
+        if self.block_size not in (None, 64, 128):
+            raise InputError(f"--block-size {self.block_size}: TensorRT takes 64 or 128.")
         if (self.metric is None) != (self.max_drop is None):
             raise InputError("--metric and --max-drop X go together. Give both.")
         if self.fast and (self.metric is not None or self.min_sqnr is not None):
@@ -178,6 +218,11 @@ class QuantizeOptions(DataOptions):
         for path in self.report:
             if path.suffix.lower() not in (".json", ".html", ".htm"):
                 raise InputError(f"--report {path}: the name must end in .json or .html.")
+
+    @property
+    def format(self) -> str | None:
+        """A format's name or MIXED, if any was asked for."""
+        return "+".join(name for name in ("fp8", "int8", "int4") if getattr(self, name)) or None
 
     def chosen_target(self, default: Target = DEFAULT_TARGET) -> Target:
         target = default if self.target is None else find_target(self.target)

@@ -15,7 +15,7 @@ from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
 from trtq.plan.edits import scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
-from trtq.plan.placement import Edge, planned_edges
+from trtq.plan.placement import Edge, edge_formats, planned_edges, quantized_edges
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, TargetPlan
 from trtq.plan.precision import FP16_TINY
 from trtq.plan.scales import activation_scale, needs_fp32, weight_scales
@@ -32,13 +32,19 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
     _require_formats(plan, target)
     edges = planned_edges(source, plan)
     specs = _weight_specs(plan, target)
-    recovery = _applicable(plan, edges, specs, target)
+    recovery = _applicable(source, plan, edges, specs, target)
     graph = source.clone()
     shift_outputs(graph, recovery)
     smoothing_muls = scale_inputs(graph, recovery)
 
     nodes = graph.by_name()
-    activations, weights = list(_activation_pairs(plan, edges)), list(_weight_pairs(graph, specs))
+    formats, groups = edge_formats(source, plan.layers, edges, plan.format), plan.group_of
+    ranges = {edge: groups[edge.tensor].range_in(format) for edge, format in formats.items()}
+    activations = [
+        Pair(edge.node, edge.slot, QuantSpec(format), activation_scale(ranges[edge], format))
+        for edge, format in formats.items()
+    ]
+    weights = list(_weight_pairs(graph, specs))
     taken = {(pair.node, pair.slot) for pair in plan.model_pairs}
     weights = [pair for pair in weights if (pair.node, pair.slot) not in taken]
     for pair in plan.model_pairs:
@@ -58,14 +64,13 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
         readers = {pair.node for pair in (*activations, *weights)}
         fp16, fp32 = choose_fp16_nodes(graph, fp32, readers, fp16_scales=target.takes_fp16_scales)
         weights = [_floored(pair) if pair.node in fp16 else pair for pair in weights]
-    ranges = plan.ranges
     return TargetPlan(
         choices=plan,
         target=target,
         recovery=recovery,
         activation_pairs=tuple(activations),
         weight_pairs=tuple(weights),
-        ranges={edge.tensor: ranges[edge.tensor] for edge in edges},
+        ranges={edge.tensor: amax for edge, amax in ranges.items()},
         fp16=fp16,
         fp32={name: fp32[name] for name in nodes if name in fp32},
     )
@@ -94,22 +99,18 @@ def _weight_specs(plan: Plan, target: Target) -> dict[str, QuantSpec]:
 
 
 def _applicable(
-    plan: Plan, edges: Sequence[Edge], specs: Mapping[str, QuantSpec], target: Target
+    graph: Graph, plan: Plan, edges: Sequence[Edge], specs: Mapping[str, QuantSpec], target: Target
 ) -> tuple[Adjustment, ...]:
-    """What was fitted to a weight's scales by channel does not hold for its one scale."""
-    layers = {name for name in specs if not has_one_scale(plan.layers[name].op, target)}
-    tensors = {edge.tensor for edge in edges}
+    """What was fitted to a weight in one format, or to its scales by channel, holds for no
+    other."""
+    layers = {n: spec for n, spec in specs.items() if not has_one_scale(plan.layers[n].op, target)}
+    weights_alone = [name for name, spec in specs.items() if spec.format.is_for_weights_alone]
+    tensors = {edge.tensor for edge in (*edges, *quantized_edges(graph, weights_alone, ()))}
     return tuple(
-        each for each in plan.recovery if each.layer in layers or tensors.intersection(each.tensors)
+        each
+        for each in plan.recovery
+        if each.fits(layers.get(each.layer or "")) or tensors.intersection(each.tensors)
     )
-
-
-def _activation_pairs(plan: Plan, edges: Sequence[Edge]) -> Iterator[Pair]:
-    ranges = plan.ranges
-    for edge in edges:
-        decision = plan.layers.get(edge.node)  # a residual Add has none
-        spec = (decision and decision.activations) or QuantSpec(plan.format)
-        yield Pair(edge.node, edge.slot, spec, activation_scale(ranges[edge.tensor], spec.format))
 
 
 def _weight_pairs(graph: Graph, specs: Mapping[str, QuantSpec]) -> Iterator[Pair]:

@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtq.errors import InputError
-from trtq.formats import FORMATS, INT8, Format
+from trtq.formats import INT8, Format
 from trtq.graph.ir import Graph
 from trtq.options import QuantizeOptions
 from trtq.plan.attention import attention_blocks
+from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
 from trtq.plan.placement import (
-    can_be_quantized,
     default_decisions,
+    edge_formats,
     planned_edges,
-    quantized_decision,
     residual_adds,
     residual_branch,
 )
@@ -43,9 +43,9 @@ class Changes:
 
 def starting_decisions(graph: Graph, settings: PlanSettings) -> dict[str, Decision]:
     """The default placement, with --exclude and --include."""
-    format = FORMATS[settings.format]
-    defaults = default_decisions(graph, format)
-    return overruled(graph, defaults, format, settings.exclude, settings.include)
+    format, block_size = settings.main_format, settings.block_size
+    defaults = default_decisions(graph, format, block_size)
+    return overruled(graph, defaults, format, settings.exclude, settings.include, block_size)
 
 
 def overruled(
@@ -54,6 +54,7 @@ def overruled(
     format: Format,
     exclude: Sequence[str],
     include: Sequence[str],
+    block_size: int | None = None,
 ) -> dict[str, Decision]:
     """Apply the patterns to layers. `include` wins, so that it can make exceptions to `exclude`."""
     result, nodes = dict(decisions), graph.by_name()
@@ -69,17 +70,18 @@ def overruled(
     for pattern in include:
         names = _required(pattern, ops, "--include")
         matched = [nodes[name] for name in names & nodes.keys()]
-        if not any(can_be_quantized(node) or residual_branch(node) for node in matched):
+        layers = [node for node in matched if can_be_quantized(node, format)]
+        if not layers and (format.is_for_weights_alone or not any(map(residual_branch, matched))):
             name = min(names)
             reason = decisions[name].reason if name in decisions else f"it is a {ops[name]}"
             raise InputError(
                 f"--include {pattern!r}: {name!r} cannot be {format} ({reason}). Drop the pattern."
             )
-        for node in filter(can_be_quantized, matched):
+        for node in layers:
             if result[node.name].from_model:
                 continue
             pinned = replace(result[node.name], reason=f"--include {pattern}", pinned=True)
-            result[node.name] = quantized_decision(pinned, node, format)
+            result[node.name] = quantized_decision(pinned, node, format, block_size)
     changed = {name for name in result if result[name] is not decisions[name]}
     return _with_whole_blocks(graph, result, changed, format) if changed else result
 
@@ -96,23 +98,26 @@ def _with_whole_blocks(
             continue
         floats = [n for n in names if decisions[n].pinned and not decisions[n].is_quantized]
         if floats and changed.issuperset(floats):
-            reason = f"attention is INT8 whole or not at all, and {floats[0]!r} is float"
+            reason = f"attention is {format} whole or not at all, and {floats[0]!r} is float"
             result |= {name: decisions[name].in_float(reason) for name in quantized}
         elif changed.intersection(quantized):
             for name in (name for name in names if name not in changed):
-                joined = replace(decisions[name], reason="its attention block is INT8", pinned=True)
+                reason = f"its attention block is {format}"
+                joined = replace(decisions[name], reason=reason, pinned=True)
                 result[name] = quantized_decision(joined, nodes[name], format)
     return result
 
 
-def warn_of_idle_excludes(graph: Graph, changes: Changes, stored: Plan | None = None) -> None:
-    """Of each --exclude that takes nothing out of INT8, by default or in the `stored` plan."""
+def warn_of_idle_excludes(
+    graph: Graph, changes: Changes, stored: Plan | None = None, format: Format = INT8
+) -> None:
+    """Of each --exclude that names no quantized layer, by default or in the `stored` plan."""
     if not changes.exclude:
         return
-    defaults = default_decisions(graph, stored.format if stored else INT8)
+    defaults = default_decisions(graph, stored.format if stored else format)
     layers = [name for name, decision in defaults.items() if decision.is_quantized]
     layers += stored.quantized_layers if stored else []
-    quantized = {*layers, *residual_adds(graph, layers)}
+    quantized = {*layers, *(() if format.is_for_weights_alone else residual_adds(graph, layers))}
     ops = {name: d.op for name, d in defaults.items()} | {n.name: n.op for n in graph.nodes}
     included = {name for pattern in changes.include for name in _matches(pattern, ops)}
     for pattern in changes.exclude:
@@ -144,11 +149,11 @@ def allowed_residuals(
 def amended(graph: Graph, plan: Plan, changes: Changes) -> Plan:
     """A finished plan with other patterns or remainder. A residual Add follows its convolution."""
     exclude, include = changes.exclude, changes.include
-    layers = overruled(graph, plan.layers, plan.format, exclude, include)
+    layers = overruled(graph, plan.layers, plan.format, exclude, include, plan.block_size)
     changed = [n for n, d in layers.items() if d.is_quantized != plan.layers[n].is_quantized]
     affected = set(residual_adds(graph, changed))
     residuals = [name for name in plan.residuals if name not in affected]
-    residuals += residual_adds(graph, [name for name in changed if layers[name].is_quantized])
+    residuals += residual_adds(graph, [name for name in changed if layers[name].activations])
     return replace(
         plan.with_layers(layers),
         remainder=changes.remainder or plan.remainder,
@@ -174,19 +179,20 @@ def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:
         if decision.from_model and plan.method != "model":
             raise InputError(f"{origin}: {name!r} is `from_model`, and the model has no Q/DQ.")
         if decision.format and not decision.from_model:
-            if name not in nodes or not can_be_quantized(nodes[name]):
-                raise InputError(
-                    f"{origin}: {name!r} cannot be {decision.format} ({default.reason})."
-                )
-            decision = quantized_decision(decision, nodes[name], decision.format)
+            is_layer = name in nodes and can_be_quantized(nodes[name])
+            if objection := why_not(nodes[name], decision.format) if is_layer else default.reason:
+                raise InputError(f"{origin}: {name!r} cannot be {decision.format} ({objection}).")
+            block_size = decision.weight.block_size if decision.weight else plan.block_size
+            decision = quantized_decision(decision, nodes[name], decision.format, block_size)
         layers[name] = decision
     plan = replace(plan, layers=layers)
     ranges = plan.ranges
     for edge in planned_edges(graph, plan):
         if edge.tensor not in ranges:
+            format = edge_formats(graph, layers, [edge], plan.format)[edge]
             raise InputError(
                 f"{origin} has no range for {edge.tensor!r}, so {edge.node!r} cannot be "
-                f"{plan.format}. Calibrate again with --calib and --include for that layer."
+                f"{format}. Calibrate again with --calib and --include for that layer."
             )
     return plan
 

@@ -7,14 +7,12 @@ transformer's residual stream, whose outliers INT8 cannot hold.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.disjoint_sets import DisjointSets
-from trtq.formats import Format, QuantSpec
+from trtq.formats import INT8, Format
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, bodies, made_by, op_of, producer
 from trtq.graph.layers import weighted
@@ -22,8 +20,8 @@ from trtq.graph.operators import GLOBAL_POOLS, LAYER_OPS, MOVES, SHARE_SCALE
 from trtq.graph.protos import all_nodes
 from trtq.graph.quantizers import dequantizer_of
 from trtq.graph.work import does_work
+from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
 from trtq.plan.plan import Decision, Pair, Plan
-from trtq.plan.scales import weight_spec
 
 _GATE_LENGTH = 16  # nodes from a squeeze-and-excite pool to its Mul
 _LONGEST_BRANCH = 8  # nodes: enough to tell a residual block from its shortcut
@@ -39,34 +37,16 @@ class Edge(NamedTuple):
     tensor: str
 
 
-def can_be_quantized(node: gs.Node) -> bool:
-    if op_of(node) not in LAYER_OPS:
-        return False
-    operands = node.inputs[:2]
-    products = not node.op.startswith("Conv") and not any(map(is_constant, operands))
-    return weighted(node) is not None or (products and all(t.dtype == np.float32 for t in operands))
-
-
-def quantized_decision(decision: Decision, node: gs.Node, format: Format) -> Decision:
-    """`decision`, with the specs that quantize `node` to `format`."""
-    layer = weighted(node)
-    return replace(
-        decision,
-        activations=None if format.is_for_weights_alone else QuantSpec(format),
-        weight=weight_spec(layer, format) if layer else None,
-        float_type="fp16",
-        spared=False,
-    )
-
-
-def default_decisions(graph: Graph, format: Format) -> dict[str, Decision]:
+def default_decisions(
+    graph: Graph, format: Format, block_size: int | None = None
+) -> dict[str, Decision]:
     gates, decisions = _gate_layers(graph), {}
     for node in graph.nodes:
         if op_of(node) in LAYER_OPS:
-            objection = _objection(node, gates)
+            objection = _objection(node, gates, format)
             decision = Decision(op=node.op, reason=objection or "weighted layer")
             if objection is None:
-                decision = quantized_decision(decision, node, format)
+                decision = quantized_decision(decision, node, format, block_size)
             decisions[node.name] = decision
         elif does_work(node):  # listed so that its work counts
             reason = _NO_WEIGHT if node.op == "Einsum" else _RECURRENT
@@ -78,20 +58,23 @@ def default_decisions(graph: Graph, format: Format) -> dict[str, Decision]:
     return decisions
 
 
-def _objection(node: gs.Node, gates: Collection[str]) -> str | None:
+def _objection(node: gs.Node, gates: Collection[str], format: Format) -> str | None:
     layer = weighted(node)
     if not can_be_quantized(node):
         return "has no constant float weight"
+    if not can_be_quantized(node, format):
+        return why_not(node, format)
     if layer is None:
         return (
-            "multiplies two activations: that is INT8 only in attention that fuses and loses little"
+            f"multiplies two activations: that is {format} only in attention that fuses and loses "
+            "little"
         )
     if node.op == "ConvTranspose" and layer.groups > 1:
         return "grouped ConvTranspose: no weight axis lists its output channels"
     if layer.axis is None:
-        return "its weight is a vector: there is too little work for INT8 to save"
+        return f"its weight is a vector: there is too little work for {format} to save"
     if node.name in gates:
-        return "squeeze-and-excite gate: INT8 adds kernels and saves no work"
+        return f"squeeze-and-excite gate: {format} adds kernels and saves no work"
     return None
 
 
@@ -181,6 +164,19 @@ def planned_edges(graph: Graph, plan: Plan) -> list[Edge]:
     """The inputs that `plan` quantizes with its own ranges."""
     layers = [name for name, d in plan.layers.items() if d.activations and not d.from_model]
     return _not_taken(quantized_edges(graph, layers, plan.residuals), plan.model_pairs)
+
+
+def edge_formats(
+    graph: Graph, decisions: Mapping[str, Decision], edges: Iterable[Edge], default: Format
+) -> dict[Edge, Format]:
+    """That of the layer which reads each. A residual Add's is its convolution's."""
+    nodes, formats = graph.by_name(), {}
+    for edge in edges:
+        branch = None if edge.node in decisions else residual_branch(nodes[edge.node])
+        decision = decisions.get(branch[0] if branch else edge.node)
+        spec = decision.activations if decision else None
+        formats[edge] = spec.format if spec else INT8 if default.is_for_weights_alone else default
+    return formats
 
 
 def candidate_edges(

@@ -58,14 +58,23 @@ class Decision:
 
 @dataclass(frozen=True)
 class ScaleGroup:
-    """Activations that share one scale: `amax` over their format's largest code."""
+    """Activations that share one scale: `amax` over their format's largest code.
+
+    FP8 is best with room to spare, and INT8 with none. So an FP8 plan has a second range, for the
+    layers that read these tensors in INT8.
+    """
 
     tensors: tuple[str, ...]
     amax: float
+    int8_amax: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.amax < np.inf:
-            raise ValueError(f"the amax of {self.tensors} is {self.amax}, not a positive number")
+        for amax in (self.amax, self.int8_amax or 0):
+            if not 0 <= amax < np.inf:
+                raise ValueError(f"the amax of {self.tensors} is {amax}, not a positive number")
+
+    def range_in(self, format: Format) -> float:
+        return self.int8_amax if format is INT8 and self.int8_amax is not None else self.amax
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,14 @@ class Adjustment:
     edits: tuple[Edit, ...]
     layer: str | None = None
     tensors: tuple[str, ...] = ()
+    format: Format = INT8  # of the layer's weight
+    block_size: int | None = None
+
+    def fits(self, weight: QuantSpec | None) -> bool:
+        """Whether the layer's `weight` is quantized as this was fitted."""
+        if weight is None:
+            return False
+        return weight.format is self.format and weight.block_size == self.block_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +132,8 @@ class Plan:
     method: str
     remainder: str  # fp16, fp32 or AS_WRITTEN
     layers: dict[str, Decision]
-    format: Format = INT8  # of residual inputs, and of a layer that is told to be quantized
+    format: Format = INT8  # of a layer that is told to be quantized
+    block_size: int | None = None  # likewise, if that format has blocks and it is not the default
     groups: tuple[ScaleGroup, ...] = ()
     residuals: tuple[str, ...] = ()  # Adds whose skip input is quantized
     model_pairs: tuple[Pair, ...] = ()  # those that a quantized model came with
@@ -131,6 +149,10 @@ class Plan:
         return {tensor: group.amax for group in self.groups for tensor in group.tensors}
 
     @property
+    def group_of(self) -> dict[str, ScaleGroup]:
+        return {tensor: group for group in self.groups for tensor in group.tensors}
+
+    @property
     def layer_macs(self) -> dict[str, int]:
         """Of the operators that can be quantized, which a cost in speed is weighed against."""
         return {name: d.macs or 0 for name, d in self.layers.items() if d.op in LAYER_OPS}
@@ -139,7 +161,8 @@ class Plan:
     def quantized_share(self) -> float:
         """Of the multiply-accumulates."""
         total = sum(decision.macs or 0 for decision in self.layers.values())
-        return sum(self.layers[name].macs or 0 for name in self.quantized_layers) / (total or 1)
+        narrow = (each for each in self.layers.values() if each.is_quantized or each.kept_format)
+        return sum(decision.macs or 0 for decision in narrow) / (total or 1)
 
     def with_layers(self, changed: Mapping[str, Decision]) -> Plan:
         """A layer that turns float loses the pairs that it came with."""

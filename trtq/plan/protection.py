@@ -39,7 +39,9 @@ def protected(
         if name in exact:
             result[name] = decision.in_float(exact[name], float_type="fp32")
         elif macs.get(name, total) < least:
-            result[name] = decision.in_float("it has next to no work for INT8 to save")
+            result[name] = decision.in_float(
+                f"it has next to no work for {decision.format} to save"
+            )
     return result
 
 

@@ -11,12 +11,8 @@ from dataclasses import replace
 
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
-from trtq.plan.placement import (
-    can_be_quantized,
-    default_decisions,
-    quantized_decision,
-    residual_branch,
-)
+from trtq.plan.layer_formats import can_be_quantized, quantized_decision
+from trtq.plan.placement import default_decisions, residual_branch
 from trtq.plan.plan import AS_WRITTEN, Decision, Plan
 from trtq.progress import log, warn
 
@@ -33,8 +29,9 @@ def carried_over(graph: Graph, old: Plan, digest: str, origin: str) -> Plan:
         decision = replace(decision, op=defaults[name].op, from_model=False, macs=None, noise=None)
         if decision.format is None:
             kept[name] = decision
-        elif name in nodes and can_be_quantized(nodes[name]):
-            kept[name] = quantized_decision(decision, nodes[name], decision.format)
+        elif name in nodes and can_be_quantized(nodes[name], decision.format):
+            block_size = decision.weight.block_size if decision.weight else old.block_size
+            kept[name] = quantized_decision(decision, nodes[name], decision.format, block_size)
     adds = [name for name in old.residuals if name in nodes and residual_branch(nodes[name])]
     lost = [name for name in old.residuals if name not in adds]
     _report(graph, old, kept, defaults, lost, origin, "stay float unless --include names them")
@@ -47,6 +44,7 @@ def carried_over(graph: Graph, old: Plan, digest: str, origin: str) -> Plan:
         method=old.method,
         remainder="fp16" if old.remainder == AS_WRITTEN else old.remainder,
         format=old.format,
+        block_size=old.block_size,
         layers=layers,
         residuals=tuple(adds),
         fp32={name: reason for name, reason in old.fp32.items() if name in nodes},

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from trtq.formats import Format, QuantSpec
-from trtq.graph.layers import Weighted
 from trtq.plan.precision import FP16_MAX, FP16_TINY
 from trtq.signature import Array
 
@@ -13,13 +12,6 @@ _FP32_FLOOR = 2.0**-100  # far above the denormals, which a GPU may take for 0
 _WIDEST_SPREAD = 2.0**-24  # of a weight's scales: FP32 cannot add a smaller channel to a larger
 _LIVE = 1e-2  # of the largest channel: smaller ones are as good as dead
 _LOWEST_LIVE_SCALE = FP16_TINY / 4  # flooring it costs that channel two bits
-
-
-def weight_spec(layer: Weighted, format: Format) -> QuantSpec:
-    """A scale for each output channel, or for each block of its inputs."""
-    if format.block_sizes and layer.axis is not None:
-        return QuantSpec(format, axis=1 - layer.axis, block_size=format.block_sizes[0])
-    return QuantSpec(format, axis=layer.scale_axis)
 
 
 def weight_scales(weight: Array, spec: QuantSpec) -> Array:

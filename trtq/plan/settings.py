@@ -10,8 +10,8 @@ from typing import Any
 
 from trtq.errors import InputError
 from trtq.files import file_digest, is_device
-from trtq.formats import FORMATS
-from trtq.options import DEFAULT_MIN_SQNR_DB, Affects, QuantizeOptions, declared, is_given
+from trtq.formats import FORMATS, Format
+from trtq.options import DEFAULT_MIN_SQNR_DB, MIXED, Affects, QuantizeOptions, declared, is_given
 from trtq.plan.function_digest import function_digest
 from trtq.plan.plan import AS_WRITTEN
 
@@ -33,16 +33,26 @@ class PlanSettings:
     metric: str | None = None  # its kind or the digest of its code, with the drop allowed
     plan: str | None = None  # the digest of --plan
     custom_ops: tuple[str, ...] = ()  # the digest of each
-    format: str = "int8"
+    format: str = "int8"  # or MIXED
+    block_size: int | None = None
     disabled: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        choices = {"method": METHODS, "remainder": ("fp16", "fp32", AS_WRITTEN), "format": FORMATS}
+        choices = {
+            "method": METHODS,
+            "remainder": ("fp16", "fp32", AS_WRITTEN),
+            "format": (*FORMATS, MIXED),
+        }
         for name, known in choices.items():
             if getattr(self, name) not in known:
                 raise ValueError(
                     f"{name} is {getattr(self, name)!r}, not one of {', '.join(known)}"
                 )
+
+    @property
+    def main_format(self) -> Format:
+        """That of a layer about which nothing else is known."""
+        return FORMATS[self.format.partition("+")[0]]
 
 
 def resolve_settings(
@@ -57,6 +67,7 @@ def resolve_settings(
         for name, option in declared(options).items()
         if option.affects is Affects.PLAN and is_given(options, name)
     }
+    given["format"] = options.format or PlanSettings.format
     if options.plan is not None:
         if is_device(options.plan):
             raise InputError(f"the plan {options.plan} is not a regular file. Save it as one.")

@@ -17,8 +17,9 @@ from trtq.calibration.collect import ChannelStats
 from trtq.formats import QuantSpec
 from trtq.graph.layers import Weighted, weighted
 from trtq.plan.edits import bias_input, edits_of
+from trtq.plan.layer_formats import weight_spec
 from trtq.plan.plan import Adjustment, Edit, EditKind
-from trtq.plan.scales import rounded_weight, weight_scales, weight_spec
+from trtq.plan.scales import rounded_weight, weight_scales
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array, Shape
 

@@ -10,7 +10,6 @@ import onnx_graphsurgeon as gs
 
 from trtq.calibration.stats import CalibrationStats
 from trtq.calibration.thresholds import threshold
-from trtq.formats import FORMATS
 from trtq.graph.ir import Graph
 from trtq.plan.overrides import allowed_residuals
 from trtq.plan.placement import residual_adds, scale_groups
@@ -43,7 +42,8 @@ def draft_plan(
         model=digest,
         method=settings.method,
         remainder=settings.remainder,
-        format=FORMATS[settings.format],
+        format=settings.main_format,
+        block_size=settings.block_size,
         layers=layers,
         groups=groups,
         residuals=allowed_residuals(adds, settings.exclude, settings.include),
@@ -75,7 +75,7 @@ def _fitted_range(stats: CalibrationStats, tensors: Sequence[str], settings: Pla
         if noise.any():  # some output depends on the tensors
             return float(THRESHOLDS[np.argmin(noise)] * stats.sensitivity[tensors[0]].unit)
     # The widest: clipping one member would cost more than a finer step saves the others.
-    format = FORMATS[settings.format]
+    format = settings.main_format
     return max(threshold(stats.histograms[name], settings.method, format) for name in tensors)
 
 

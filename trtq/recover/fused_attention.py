@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trtq.graph.ir import Graph
 from trtq.plan.attention import Block
-from trtq.plan.placement import quantized_decision
+from trtq.plan.layer_formats import quantized_decision
 from trtq.plan.plan import Plan
 from trtq.recover.guard import Guard, Measured
 

@@ -19,8 +19,9 @@ import numpy as np
 from trtq.formats import Format, IntegerFormat, QuantSpec
 from trtq.graph.constants import size_of
 from trtq.graph.layers import Weighted
+from trtq.plan.layer_formats import weight_spec
 from trtq.plan.plan import Adjustment, Edit, EditKind
-from trtq.plan.scales import weight_scales, weight_spec
+from trtq.plan.scales import weight_scales
 from trtq.recover.technique import Evidence, Needs, Recovered, Technique
 from trtq.signature import Array
 

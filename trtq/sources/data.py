@@ -10,7 +10,6 @@ from trtq.calibration.observe import observe
 from trtq.calibration.stats import CalibrationStats
 from trtq.errors import InputError
 from trtq.evaluate.judge import Judge
-from trtq.formats import FORMATS
 from trtq.graph.ir import Graph
 from trtq.lower.lowering import lower
 from trtq.ort.survey import require_runnable, tensor_shapes, unseen_nodes, untaken_nodes
@@ -233,7 +232,7 @@ def _calibrate(
         samples,
         runs,
         techniques=techniques,
-        format=FORMATS[settings.format],
+        format=settings.main_format,
         output_weights=judge.weights,
         edges=edges,
         axes=axes,

@@ -57,6 +57,11 @@ class StoredLayer:
             raise ValueError(f"layer {self.name!r} has negative macs or noise")
         if self.activations and self.activations != QuantSpec(self.activations.format):
             raise ValueError(f"the activations of layer {self.name!r} can have only one scale")
+        if self.weight and self.weight.block_size not in (None, *self.weight.format.block_sizes):
+            raise ValueError(
+                f"layer {self.name!r} has blocks of {self.weight.block_size}, which "
+                f"{self.weight.format} does not come in"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +82,7 @@ class StoredPlan:
     method: str
     remainder: str
     quantized_format: Format = INT8
+    block_size: int | None = None
     layers: tuple[StoredLayer, ...]
     groups: tuple[ScaleGroup, ...]
     residuals: tuple[str, ...]
@@ -98,9 +104,11 @@ class StoredPlan:
         _refuse_repeats("layer", (layer.name for layer in self.layers))
         _refuse_repeats("tensor", (name for group in self.groups for name in group.tensors))
         _refuse_repeats("pair", ((pair.node, pair.slot) for pair in self.model_pairs))
+        if self.block_size not in (None, *self.quantized_format.block_sizes):
+            raise ValueError(f"{self.quantized_format} has no block_size of {self.block_size}")
         for group in self.groups:
-            if group.amax > _LARGEST_FP32:
-                raise ValueError(f"the amax of {group.tensors} is {group.amax}, beyond FP32")
+            if (amax := max(group.amax, group.int8_amax or 0)) > _LARGEST_FP32:
+                raise ValueError(f"the amax of {group.tensors} is {amax}, beyond FP32")
 
 
 def _refuse_repeats(what: str, names: Iterable[object]) -> None:
@@ -121,6 +129,7 @@ def to_stored(plan: Plan) -> StoredPlan:
         method=plan.method,
         remainder=plan.remainder,
         quantized_format=plan.format,
+        block_size=plan.block_size,
         layers=tuple(layers),
         groups=plan.groups,
         residuals=plan.residuals,
@@ -150,6 +159,7 @@ def from_stored(stored: StoredPlan) -> Plan:
         method=stored.method,
         remainder=stored.remainder,
         format=stored.quantized_format,
+        block_size=stored.block_size,
         layers=layers,
         groups=stored.groups,
         residuals=stored.residuals,
@@ -165,7 +175,7 @@ def same_numerics(plan: Plan, other: Plan) -> bool:
 
     def essence(each: Plan) -> object:
         precisions = {  # older plans do not list recurrent layers and Einsums
-            name: decision.precision
+            name: (decision.precision, decision.weight.block_size if decision.weight else None)
             for name, decision in each.layers.items()
             if decision.op not in WORKING_OPS.difference(LAYER_OPS) or decision.precision != "fp16"
         }
