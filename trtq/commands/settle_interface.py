@@ -35,16 +35,25 @@ def settle_interface(
         warn(f"{len(kept) - _WARNINGS_SHOWN} more stay FP32. The report lists those that are FP16.")
     fp16 = tuple(name for name in asked.fp16 if name not in kept)
     request = replace(request, interface=replace(asked, fp16=fp16))
+    settled = measured_with_interface(model, request, prepared, options)
+    if prepared.accuracy.sqnr_db is not None:
+        require_measured(settled.accuracy, options)
+    return request, settled
 
-    earlier = prepared.accuracy
+
+def measured_with_interface(
+    model: Model, request: Request, prepared: Prepared, options: QuantizeOptions
+) -> Prepared:
+    """`prepared` has a figure that knows nothing of FP16 inputs and outputs. Give it one that
+    does, or none."""
+    earlier, fp16 = prepared.accuracy, request.interface.fp16
     if earlier.sqnr_db is None or not any(_may_move_the_figure(prepared, name) for name in fp16):
-        return request, prepared
+        return prepared
     again = measured_anew(model, request, prepared, options, "FP16 inputs and outputs")
-    require_measured(again.accuracy, options)
     figure = again.accuracy.sqnr_db
     if figure is not None and figure > earlier.sqnr_db and not prepared.plan.fp16:
-        return request, prepared  # the builder's flags bring FP16, which only that one has seen
-    return request, again
+        return prepared  # the builder's flags bring FP16, which only that one has seen
+    return again
 
 
 def _kept_in_fp32(

@@ -11,6 +11,7 @@ from trtq.commands import float_engine
 from trtq.commands.model import Model
 from trtq.commands.prepare import Prepared, lowered, measured_anew
 from trtq.commands.request import Request
+from trtq.commands.settle_interface import measured_with_interface
 from trtq.errors import BuildError
 from trtq.options import DEFAULT_MIN_SQNR_DB, BuildOptions, given_flags
 from trtq.plan.candidates import FLOAT, Mover
@@ -83,7 +84,7 @@ class CandidatePlans:
         """Raises CheckError if it misses an accuracy target, and BuildError if TensorRT would
         mishandle it."""
         if is_fp16(candidate):
-            return self._in_fp16()
+            return self._with_the_interface(self._in_fp16())
         default = self.default
         if not candidate.moves:
             return default
@@ -95,7 +96,8 @@ class CandidatePlans:
             if finding.severity == "error":
                 raise BuildError(f"node {finding.node!r}: {finding.problem}")
         if self.request.samples is None:
-            return replace(prepared, accuracy=self._from_calibration(plan))
+            cached = replace(prepared, accuracy=self._from_calibration(plan))
+            return self._with_the_interface(cached)
         # Only the targets carry over. The default's worst sample is not this model's.
         targets = replace(default.accuracy, worst_sample_db=None, worst_sample=None)
         prepared = replace(prepared, accuracy=targets)
@@ -141,6 +143,9 @@ class CandidatePlans:
         if self.request.settings.remainder == "fp32":
             return "--remainder fp32 rules it out"
         return None
+
+    def _with_the_interface(self, prepared: Prepared) -> Prepared:
+        return measured_with_interface(self.model, self.request, prepared, self.options)
 
     def _in_fp16(self) -> Prepared:
         model, request, options = self.model, self.request, self.options
