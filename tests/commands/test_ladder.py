@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import trtq
+from tests.doubles.clock import quantized_nodes
 from tests.doubles.remote import logged, on
 from tests.nets import TOKENS, Net, Result, quantize, small_cnn, worst_sqnr
+from tests.plan.test_attention_blocks import PRODUCTS, transformer
 from trtq.commands import compiling
 from trtq.report.terminal import format_summary
 from trtq.results import Fallback
@@ -93,6 +96,22 @@ def test_a_form_and_a_residual_add_together():
     report, _ = build("int8 constants,layer skip,layer conv_1")
     assert report.fallback == Fallback(qdq_weights=True, float_nodes=("conv_1",))
     assert Result().int8 == ["conv", "last"] and Result().dq("skip", 1) is None
+
+
+@on("10.16")
+def test_attention_is_never_left_half_quantized():
+    transformer()
+    quantize(output="given.onnx")
+    whole = set(Result("given.onnx").int8)
+    other = min(whole - {*PRODUCTS, "projection"})
+    assert whole > PRODUCTS
+    for model in ("model.onnx", "given.onnx"):
+        for refused in ("scores", "mix", "projection", other):
+            report, _ = build(f"layer {refused}", model, cache=False)
+            floated = {refused} if refused == other else {refused, *PRODUCTS}
+            assert report.fallback == Fallback(float_nodes=(refused,))
+            assert quantized_nodes(onnx.load("int8.onnx")) == whole - floated, (model, refused)
+            assert {x.name for x in report.layers if x.precision == "int8"} == whole - floated
 
 
 @on("10.16")

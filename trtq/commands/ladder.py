@@ -15,14 +15,15 @@ from trtq.commands.prepare import Prepared, lowered
 from trtq.errors import BuildError
 from trtq.graph.ir import producers
 from trtq.graph.quantizers import is_dq, is_q
+from trtq.normalize.widen_floats import widen_floats
+from trtq.plan.attention import Block, attention_blocks
 from trtq.plan.placement import residual_adds
-from trtq.plan.plan import Plan
+from trtq.plan.plan import AS_WRITTEN, Plan
 from trtq.progress import log
 from trtq.report.wording import fallback_phrase
 from trtq.results import Fallback
 
 Built = TypeVar("Built")
-_REASON = "TensorRT refused it in INT8"
 
 
 def with_fallback(usual: Prepared, fallback: Fallback) -> Prepared:
@@ -86,15 +87,32 @@ def _quantized_nodes(prepared: Prepared) -> list[str]:
 
 
 def _without(usual: Prepared, nodes: Sequence[str]) -> Plan:
-    """The plan with no pair on the inputs of `nodes`, nor on the residual Adds that follow them."""
+    """The plan with no pair on the inputs of `nodes`, nor on the residual Adds that follow them.
+
+    An attention block fuses only whole, so both products go with either, or with its projection.
+    """
     plan = usual.plan.choices
-    layers = [name for name in plan.quantized_layers if name in nodes]
-    gone = {*nodes, *residual_adds(usual.source, layers)}
+    reasons = dict.fromkeys(nodes, f"TensorRT refused it in {plan.format}")
+    for block in _blocks(usual):
+        refused = [name for name in (*block.products, block.projection) if name in nodes]
+        for name in block.products if refused else ():
+            reasons.setdefault(name, f"its attention block cannot fuse with {refused[0]} in float")
+    layers = [name for name in plan.quantized_layers if name in reasons]
+    gone = {*reasons, *residual_adds(usual.source, layers)}
     return replace(
-        plan.with_layers({name: plan.layers[name].in_float(_REASON) for name in layers}),
+        plan.with_layers({name: plan.layers[name].in_float(reasons[name]) for name in layers}),
         residuals=tuple(name for name in plan.residuals if name not in gone),
         model_pairs=tuple(pair for pair in plan.model_pairs if pair.node not in gone),
     )
+
+
+def _blocks(usual: Prepared) -> list[Block]:
+    """A projection is known by its FP32 weight, and a quantized model may have come in FP16."""
+    graph = usual.source
+    if usual.plan.choices.remainder == AS_WRITTEN:
+        graph = graph.clone()
+        widen_floats(graph)
+    return attention_blocks(graph)
 
 
 def _nodes_named(prepared: Prepared, error: BuildError) -> list[str]:
