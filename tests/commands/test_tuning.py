@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import pytest
 
 import trtq
+from tests.commands.test_raw_images import IMAGENET, PIXELS, classifier, first_input
 from tests.doubles.clock import favour, quantized_nodes
 from tests.doubles.plans import unpack
 from tests.doubles.remote import EVERY, logged, on
@@ -186,6 +188,55 @@ def test_a_difference_within_the_noise_changes_nothing():
 
 
 @on("10.16")
+def test_a_gpu_that_gathers_speed_favours_no_candidate():
+    mobile()
+    favour({}, drift=0.998)
+    report = tune(iterations=40, cuda_graph=False)
+    assert report.tuning.kept == "default" and row(report, "default").median_ms[0] < 0.8
+    assert [x.speedup for x in report.tuning.candidates] == pytest.approx([1] * 5, abs=0.03)
+
+
+@on("8.6", "10.16", "rtx")
+def test_every_candidate_has_the_interface_that_was_asked_for():
+    classifier()
+    stem = quantize().layers[0].name
+    flags = {"raw_images": True, "io": "fp16", "baseline": True, "if_stale": True, **IMAGENET}
+    for costs, kept in ((WORTH_IT | {stem: 0.2}, "stem in float"), ({"*": 0.5}, "FP16")):
+        favour(costs)
+        report = tune(save_onnx="kept.onnx", **flags)
+        assert report.tuning.kept == kept and all(x.median_ms for x in report.tuning.candidates)
+        assert report.accuracy.measured_with == "engine" and report.accuracy.sqnr_db > 30
+        assert report.timing.shapes == report.baseline.shapes == {"x": (1, 8, 12, 3)}
+        assert first_input("kept.onnx") == ("uint8", ["n", 8, 12, 3])
+        with Engine(report.output) as engine:
+            assert engine({"x": PIXELS[:1]})["y"].dtype == np.float16
+        again = tune(calib=None, save_onnx="again.onnx", **flags)
+        assert again.up_to_date and again.interface == report.interface
+        assert Path("again.onnx").read_bytes() == Path("kept.onnx").read_bytes()
+        assert not tune(output="plain.engine").tuning.reused
+        shutil.rmtree("calib_cache/tuning")
+        Path(report.output).unlink()
+
+
+@on("rtx")
+def test_no_candidate_has_a_figure_that_missed_the_rounding_of_an_fp16_input():
+    net = Net(runs=24)
+    x = net.op("Sub", net.input("x", data=100 + net.normal(24, 16, 8, 8) / 4), 100.0)
+    net.save(net.conv(net.block(net.block(x), name="depthwise", group=16)))
+    quantize()
+    favour(WORTH_IT | {"depthwise": -0.2})
+    assert tune(calib=None).tuning.kept == "depthwise in INT8"
+    report = tune(calib=None, io="fp16")
+    assert outcomes(report)["depthwise in INT8"] is Outcome.UNMEASURED
+
+    favour({"*": 0.5})
+    measured = tune(io="fp16", min_sqnr=10)
+    stored = json.loads(Path(measured.tuning.file).read_text())["accuracy"]
+    assert measured.tuning.kept == "FP16"
+    assert stored["sqnr_db"] == pytest.approx(measured.accuracy.sqnr_db, abs=1)
+
+
+@on("10.16")
 def test_pinned_layers_never_move():
     mobile()
     favour({"stem": 0.3, "depthwise": 0.3, "up": -0.2})
@@ -359,6 +410,14 @@ def test_candidates_have_the_fallback_that_the_default_needed():
     del os.environ["DOUBLE_REFUSES"]
     next(Path("calib_cache/fallbacks").iterdir()).unlink()
     assert tune().fallback is None and "depthwise" in in_engine()
+
+
+@on("10.16")
+def test_no_candidate_brings_back_attention_that_the_fallback_took():
+    transformer()
+    os.environ["DOUBLE_REFUSES"] = "layer mix"
+    favour(WORTH_IT | {"scores": -0.2})
+    assert list(outcomes(tune())) == ["default", "FP16"] and not PRODUCTS & in_engine()
 
 
 @on("10.16")

@@ -1,16 +1,20 @@
 """A clock that favours some plans. DOUBLE_CLOCK is JSON: milliseconds added to a run, by condition.
 
 "a" holds if the node a is quantized, "a b" if both are, and "*" if any node is. "a @1" holds only
-in profile 1. DOUBLE_JITTER is a fraction that runs take more and less in turn.
+in profile 1. DOUBLE_JITTER is a fraction that runs take more and less in turn. DOUBLE_DRIFT is
+the factor by which each run, of whatever engine, scales the time of all later ones.
 """
 
 import itertools
 import json
 import os
 
+_RUNS = itertools.count()
 
-def favour(costs, jitter=0.0):
-    os.environ |= {"DOUBLE_CLOCK": json.dumps(costs), "DOUBLE_JITTER": str(jitter)}
+
+def favour(costs, jitter=0.0, drift=1.0):
+    os.environ["DOUBLE_CLOCK"] = json.dumps(costs)
+    os.environ |= {"DOUBLE_JITTER": str(jitter), "DOUBLE_DRIFT": str(drift)}
 
 
 def quantized_nodes(model):
@@ -25,8 +29,9 @@ class Clock:
         self._costs = json.loads(os.environ.get("DOUBLE_CLOCK", "{}"))
         jitter = float(os.environ.get("DOUBLE_JITTER", 0))
         self._factors = itertools.cycle([1, 1 + jitter, 1 - jitter])
+        self._drift = float(os.environ.get("DOUBLE_DRIFT", 1))
 
     def latency_ms(self, base_ms, profile):
         facts = self._facts | {f"@{profile}"}
         added = sum(ms for condition, ms in self._costs.items() if facts >= set(condition.split()))
-        return (base_ms + added) * next(self._factors)
+        return (base_ms + added) * next(self._factors) * self._drift ** next(_RUNS)

@@ -1,9 +1,18 @@
 """The moves that --tune may try."""
 
+from dataclasses import replace
+
+import pytest
+
 from tests.nets import Net, quantize
+from tests.plan.test_attention_blocks import PRODUCTS, transformer
+from tests.plan.test_planning import planned
 from trtq.commands.model import float_graph, load_model
+from trtq.formats import FP8, INT4, INT8
 from trtq.graph.source import open_model
 from trtq.plan.candidates import Mover
+from trtq.plan.placement import edge_tensors, quantized_edges
+from trtq.plan.plan import ScaleGroup
 from trtq.plan.settings import PlanSettings
 from trtq.store.current_entry import find_current
 
@@ -39,3 +48,24 @@ def test_a_layer_of_two_kinds_moves_once_and_a_grouped_convtranspose_never():
     net.save(net.conv(net.up(net.block(x), group=2)))
     quantize()
     assert [(move.kind, move.layers) for move in mover().moves()] == [("depthwise", ("first",))]
+
+
+@pytest.mark.parametrize("format", [INT8, FP8], ids=str)
+def test_a_layer_moves_to_the_plans_own_format(format):
+    net = Net()
+    graph, plan = planned(net.save(net.conv(net.block(net.input(), name="stem"))), format)
+    start = Mover(graph, plan, plan, PlanSettings())
+    floated = start.moved(start.moves())
+    back = Mover(graph, floated, floated, PlanSettings())
+    assert [(move.layers, move.precision) for move in back.moves()] == [(("stem",), format.name)]
+    stem = back.moved(back.moves()).layers["stem"]
+    assert stem.activations.format is stem.weight.format is format
+
+
+@pytest.mark.parametrize(("format", "precisions"), [(FP8, ["fp8"]), (INT4, [])], ids=str)
+def test_attention_moves_only_to_a_format_that_activations_can_have(format, precisions):
+    graph, plan = planned(transformer(), format)
+    operands = edge_tensors(quantized_edges(graph, PRODUCTS, ()))
+    plan = replace(plan, groups=(*plan.groups, *(ScaleGroup((name,), 5.0) for name in operands)))
+    moves = Mover(graph, plan, plan, PlanSettings()).moves()
+    assert [move.precision for move in moves] == precisions
