@@ -69,3 +69,12 @@ def test_attention_moves_only_to_a_format_that_activations_can_have(format, prec
     plan = replace(plan, groups=(*plan.groups, *(ScaleGroup((name,), 5.0) for name in operands)))
     moves = Mover(graph, plan, plan, PlanSettings()).moves()
     assert [move.precision for move in moves] == precisions
+
+
+def test_in_an_fp8_plan_a_layer_with_no_fp8_kernel_moves_to_int8():
+    net = Net()
+    path = net.save(net.conv(net.block(net.block(net.input()), name="depthwise", group=16)))
+    graph, plan = planned(path, FP8)
+    floated = plan.sparing(["depthwise"], "for the test")
+    move = Mover(graph, floated, floated, PlanSettings()).moves()[0]
+    assert (move.layers, move.precision) == (("depthwise",), "int8")

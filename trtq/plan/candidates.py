@@ -14,13 +14,9 @@ from trtq.graph.layers import weighted
 from trtq.graph.operators import LAYER_OPS
 from trtq.plan.attention import attention_blocks
 from trtq.plan.by_target import with_floats
+from trtq.plan.layer_formats import quantized_decision
 from trtq.plan.overrides import allowed_residuals
-from trtq.plan.placement import (
-    default_decisions,
-    quantized_decision,
-    quantized_edges,
-    residual_adds,
-)
+from trtq.plan.placement import default_decisions, quantized_edges, residual_adds
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.settings import PlanSettings
 from trtq.results import Move
