@@ -237,6 +237,19 @@ def test_no_candidate_has_a_figure_that_missed_the_rounding_of_an_fp16_input():
 
 
 @on("10.16")
+def test_fp8_and_int4_plans_are_tuned_too():
+    mobile()
+    favour(WORTH_IT | {"stem": 0.2})
+    report = tune(int8=False, fp8=True, min_sqnr=5)
+    assert report.tuning.kept == "stem in float" and in_engine(report.output) == LAYERS - {"stem"}
+    assert {layer.precision for layer in report.layers} == {"fp16", "fp8", "int8"}
+
+    transformer(head=64)
+    report = tune(int8=False, int4=True, min_sqnr=1)
+    assert outcomes(report) == {"default": Outcome.KEPT, "FP16": Outcome.SLOWER}
+
+
+@on("10.16")
 def test_pinned_layers_never_move():
     mobile()
     favour({"stem": 0.3, "depthwise": 0.3, "up": -0.2})
