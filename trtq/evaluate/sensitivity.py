@@ -17,7 +17,8 @@ from trtq.graph.types import infer_types
 from trtq.normalize.widen_floats import widen_floats
 from trtq.ort.survey import tensor_shapes
 from trtq.plan.placement import Edge
-from trtq.requantize.strip import WeightGrid, regularize, strip
+from trtq.requantize.other_formats import Fp8Grid, strip_other_formats
+from trtq.requantize.strip import Grid, WeightGrid, regularize, strip
 from trtq.samples.store import Samples
 from trtq.signature import Array
 
@@ -35,14 +36,24 @@ def layer_noise(
     widen_floats(graph)
     infer_types(graph)
     regularize(graph)
+    others = strip_other_formats(graph)
     found = strip(graph, lambda _: True)
     known, shapes = graph.all_tensors(), tensor_shapes(graph, samples, device, infer=False)
-    grids = {name: grid for name, grid in found.activations.items() if name in known}
+    grids: dict[str, Grid | Fp8Grid] = {**found.activations, **others.activations}
+    grids = {name: grid for name, grid in grids.items() if name in known}
+    layers = [layer for layer in map(weighted, graph.nodes) if layer and layer.is_plain]
     edges = [
         Edge(node.name, slot, tensor.name)
         for node in graph.nodes
         for slot, tensor in enumerate(node.inputs)
         if tensor.name in grids and node.outputs[0].name in shapes
+        if node.outputs[0].name not in others.activations
+    ]
+    edges += [  # of layers whose weight alone is quantized
+        Edge(layer.node.name, list(layer.node.inputs).index(layer.data), layer.data.name)
+        for layer in layers
+        if layer.weight.name in others.weights and layer.data.name not in grids
+        if layer.node.outputs[0].name in shapes
     ]
     nodes = graph.by_name()
     owners = {
@@ -53,9 +64,13 @@ def layer_noise(
     }
     errors = {
         layer.node.name: (layer, _weight_error(layer, found.weights[layer.weight.name]))
-        for layer in filter(None, map(weighted, graph.nodes))
-        if layer.is_plain and layer.weight.name in found.weights and layer.data.name in grids
+        for layer in layers
+        if layer.weight.name in found.weights and layer.data.name in grids
     }
+    for layer in layers:
+        if scales := others.weights.get(layer.weight.name):
+            squared = scales.expected_error(layer.weight.values)
+            errors[layer.node.name] = layer, layer.kernels(squared).sum(3)
 
     def reduce(_: int, run: Gradients) -> dict[str, float]:
         noise: dict[str, float] = defaultdict(float)
@@ -67,9 +82,10 @@ def layer_noise(
                 np.square(g * (grids[name].rounded(run.values[name]) - run.values[name])).sum()
             )
             for name, g in run.slopes.items()
+            if name in grids
         }
         for edge, share in run.edges.items():
-            noise[owners[edge]] += rounding[edge.tensor] * share / (totals[edge.tensor] or 1)
+            noise[owners[edge]] += rounding.get(edge.tensor, 0) * share / (totals[edge.tensor] or 1)
         for name in errors.keys() & run.squares.keys():
             layer, error = errors[name]
             rows = by_channel(run.values[layer.data.name], layer.channel_axis)

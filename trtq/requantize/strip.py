@@ -25,6 +25,7 @@ from trtq.graph.writer import Writer
 from trtq.normalize.fold_constants import fold_constants
 from trtq.normalize.move_code_clips import move_code_clips
 from trtq.requantize.operators import expand_integer_operators
+from trtq.requantize.other_formats import strip_other_formats
 from trtq.signature import Array
 
 _ON_CODES = ops.MOVES | {"MaxPool", "Resize", "Concat"}
@@ -121,6 +122,7 @@ def regularize(graph: Graph) -> int:
 def without_quantization(source: Graph) -> Graph:
     graph = source.clone()
     regularize(graph)
+    strip_other_formats(graph)
     strip(graph, lambda _: True)
     return graph
 
