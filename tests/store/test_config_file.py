@@ -91,6 +91,13 @@ def test_values_are_written_as_flags_or_as_toml():
         ('dims = "n=1:2:4"', {"shapes": "x:1"}, set()),
         ('min-shapes = "x:1"', {"max_shapes": "x:4"}, {"min_shapes"}),
         ('int8 = true\nexclude = "a"\nmin-sqnr = 9', {"fp16": True}, {"min_sqnr"}),
+        ('int8 = true\nimplicit = true\nexclude = "a"', {"fp8": True}, {"exclude"}),
+        ("int4 = true\nblock-size = 128", {"int8": True}, set()),
+        ("int4 = true\nblock-size = 128", {"fp16": True}, set()),
+        ("fp8 = true\nblock-size = 128", {"int4": True}, {"block_size"}),
+        ('fp8 = true\nfp16 = true\nexclude = "a"', {}, {"fp8", "fp16", "exclude"}),
+        ("int8 = true\n[build]\nfp8 = true", {}, {"fp8"}),
+        ("int8 = true\n[build]\nfp16 = true", {}, {"int8", "fp16"}),
     ],
 )
 def test_a_flag_overrules_what_it_would_contradict(text, given, left):

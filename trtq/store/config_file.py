@@ -50,6 +50,7 @@ _ARGUMENTS_OF = {
 _COMMAND_LINE_ONLY = ("config", "json", "quiet", "verbose", "model", "data")
 _GUARD = ("min_sqnr", "metric", "max_drop")
 _STEERING = tuple(name for name, option in declared(BuildOptions).items() if option.steering)
+_FORMATS = ("int8", "fp8", "int4")
 _BY_NAME = ("dims", "profile")
 # Besides its own key, a flag overrules those in the file that it could not be combined with.
 _OVERRULES = {
@@ -73,13 +74,31 @@ def with_config(path: Path, command: str, given: Mapping[str, Any]) -> dict[str,
     overruled: set[str] = set()
     for name in (name for name in _OVERRULES if _is_set(given.get(name, False))):
         overruled.update(_OVERRULES[name])
-    wants_fp16 = given.get("fp16") and not given.get("int8")
-    if command == "build" and (wants_fp16 or not (found | given).get("int8")):
-        # What steers INT8 is there for the other commands.
+    overruled |= _other_formats(given)
+    wants_fp16 = given.get("fp16") and not _names_a_format(given)
+    if command == "build" and (wants_fp16 or not _names_a_format(found | given)):
+        # What steers quantization is there for the other commands.
         is_fp16 = (found | given).get("fp16")
         overruled |= {"int8", *(name for name in _STEERING if is_fp16 and name not in _GUARD)}
         overruled |= {"implicit", "baseline"} if wants_fp16 else set()
     return {name: value for name, value in found.items() if name not in overruled} | given
+
+
+def _names_a_format(keywords: Mapping[str, Any]) -> bool:
+    return any(keywords.get(name) for name in _FORMATS)
+
+
+def _other_formats(keywords: Mapping[str, Any]) -> set[str]:
+    """The keys that give way to a format in `keywords`. Formats are chosen together, so --fp8
+    beside a file's `int8` does not mean both."""
+    if not _names_a_format(keywords):
+        return set()
+    keys = {*_FORMATS, "fp16"}
+    if not keywords.get("int4"):
+        keys.add("block_size")
+    if keywords.get("fp8") or keywords.get("int4"):
+        keys.add("implicit")
+    return keys
 
 
 def _is_set(value: object) -> bool:
@@ -101,8 +120,9 @@ def read_config(path: Path, command: str) -> dict[str, Any]:
             del shared["output"]
     if command == "bench":  # the shared ones say what to build, and may be ranges of several
         shared = {name: value for name, value in shared.items() if name not in ("shapes", "dims")}
-    known = _types_of(command)
-    return {name: value for name, value in shared.items() if name in known} | own.get(command, {})
+    its_own = own.get(command, {})
+    known = _types_of(command).keys() - _other_formats(its_own)
+    return {name: value for name, value in shared.items() if name in known} | its_own
 
 
 def _parse(path: Path) -> dict[str, Any]:
