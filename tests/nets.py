@@ -138,6 +138,15 @@ def small_cnn(runs=8, seed=0):
     return net.save(net.conv(net.block(x, name="second"), name="third"))
 
 
+def small_mlp(runs=8, seed=0):
+    """Three layers named as `small_cnn`'s, and wide enough for blocks of 64 and 128."""
+    net = Net(seed, runs, spread=3)
+    x = net.input(shape=(1, 8, 256))
+    for name in "first", "second":
+        x = net.op("Relu", net.linear(x, 256, 256, name=name))
+    return net.save(net.linear(x, 256, 256, name="third"))
+
+
 def quantize(model="model.onnx", output="int8.onnx", **options):
     return trtq.quantize(model, output, **{"calib": "calib.npz"} | options)
 

@@ -76,7 +76,7 @@ def build(
 
     Args:
         model: an ONNX file's path or bytes, an `onnx.ModelProto` or a GraphSurgeon graph
-        output: the engine (default: MODEL.int8.engine)
+        output: the engine (default: MODEL.int8.engine, or named after another format)
         options: a set of keywords; those given beside it overrule it
     """
     given = _merged("build", options, {**keywords, "output": output})
@@ -102,7 +102,7 @@ def quantize(
 
     Args:
         model: an ONNX file's path or bytes, an `onnx.ModelProto` or a GraphSurgeon graph
-        output: the Q/DQ model (default: MODEL.int8.onnx)
+        output: the Q/DQ model (default: MODEL.int8.onnx, or named after another format)
         options: a set of keywords; those given beside it overrule it
     """
     given = _merged("quantize", options, {**keywords, "output": output})
@@ -146,7 +146,7 @@ def calibrate(
 
 
 def qdq_to_dq(model: ModelLike, output: PathLike) -> int:
-    """Fold each weight's Q node into an INT8 constant. Returns how many were folded.
+    """Fold each weight's Q node into a constant of its codes. Returns how many were folded.
 
     Args:
         model: any tool's Q/DQ model, in any form that `build` takes

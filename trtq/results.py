@@ -10,6 +10,7 @@ from trtq.signature import Declared, Profile
 from trtq.version import __version__
 
 REPORT_FORMAT = 1
+FLOAT_PRECISIONS = ("fp16", "fp32")  # any other precision of a layer or an engine is quantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +22,15 @@ class Calibration:
     samples: int | None = None
     method: str | None = None
     preprocessing: str | None = None  # for images: what was applied, and the resulting range
+    format: str = "int8"  # as asked, as `fp8` or `fp8+int8`; for `model`, what its layers have
     cache_entry: str | None = None  # the entry that was read or written
+    cache_entry_bytes: int | None = None  # if this run kept one
     recovery: tuple[str, ...] = ()  # what was done to win accuracy, or to convert the model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """A Conv, ConvTranspose, Gemm or MatMul. Precisions are `int8`, `fp16` or `fp32`."""
+    """A Conv, ConvTranspose, Gemm or MatMul. A precision is a format, `fp16` or `fp32`."""
 
     name: str
     op: str
@@ -35,7 +38,7 @@ class Layer:
     reason: str
     compiled: str | None = None
     macs: int | None = None
-    sqnr_db: float | None = None  # of the outputs, were this the only layer in INT8
+    sqnr_db: float | None = None  # of the outputs, were this the only quantized layer
     spared: bool = False  # moved to float for accuracy; --include takes it back
 
 
@@ -103,10 +106,20 @@ class EngineInfo:
     backend: str  # `tensorrt` or `rtx`
     version: str
     gpu: str | None = None
-    precision: str = "int8"  # `int8`, `fp16` or `fp32`: as asked, or as --tune chose
+    precision: str = "int8"  # a format, `fp16` or `fp32`: as asked, or as --tune chose
     int8_mac_share: float | None = None
+    mac_share: dict[str, float] | None = None  # of each quantized format that does any work
+    compute_capabilities: tuple[str, ...] = ()  # that TensorRT-RTX was told to build for, as "8.9"
+    cards: str | None = None  # the GPUs that run it, where that is not simply the one it names
     reformatted: tuple[str, ...] = ()  # layers that the compiler put a format conversion next to
     warnings: tuple[str, ...] = ()  # the builder's own, which the report's include
+
+    @property
+    def shares(self) -> dict[str, float] | None:
+        """`mac_share`, also of a report from before there was one."""
+        if self.mac_share is not None or self.int8_mac_share is None:
+            return self.mac_share
+        return {"int8": self.int8_mac_share} if self.int8_mac_share else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +229,8 @@ class Report:
     model: str
     output: str | None = None
     output_bytes: int | None = None
+    model_weight_bytes: int | None = None
+    weight_bytes: int | None = None  # of the result, with its scales
     target: str = "trt10"
     calibration: Calibration | None = None  # None for a float engine
     layers: tuple[Layer, ...] = ()
@@ -227,12 +242,13 @@ class Report:
     dimensions: Declared = field(default_factory=dict)  # of every input, as the result has them
     interface: Interface = field(default_factory=Interface)  # --raw-images and --io
     metadata: dict[str, str] = field(default_factory=dict)  # the model's `metadata_props`
-    planned_mac_share: float | None = None  # of all the work, in the layers planned as INT8
+    planned_mac_share: float | None = None  # of all the work, in the layers planned as quantized
     engine: EngineInfo | None = None
     fallback: Fallback | None = None
     triton_plan: str | None = None  # with --triton-repo
     timing: Timing | None = None
     baseline: Timing | None = None  # the FP16 engine of --baseline
+    baseline_bytes: int | None = None
     tuning: Tuning | None = None
     warnings: tuple[str, ...] = ()
     fingerprint: dict[str, str] = field(default_factory=dict)  # what --if-stale compares

@@ -27,7 +27,7 @@ class Target:
     types: frozenset[str]  # by NumPy's names
     highest_opset: int | None  # None: any that trtq reads
     faults: frozenset[Fault]  # that any of them has
-    formats: tuple[str, ...]  # names in `formats.FORMATS`, that any of them runs
+    formats: tuple[str, ...]  # names in `releases.formats.SUPPORT`, that any of them runs
     # Float types come from the graph. Otherwise the graph and its scales stay FP32, and the
     # builder's flags bring FP16.
     strongly_typed: bool

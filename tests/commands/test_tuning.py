@@ -11,6 +11,7 @@ import pytest
 
 import trtq
 from tests.commands.test_raw_images import IMAGENET, PIXELS, classifier, first_input
+from tests.doubles.cards import install_gpu
 from tests.doubles.clock import favour, quantized_nodes
 from tests.doubles.plans import unpack
 from tests.doubles.remote import EVERY, logged, on
@@ -238,6 +239,7 @@ def test_no_candidate_has_a_figure_that_missed_the_rounding_of_an_fp16_input():
 
 @on("10.16")
 def test_fp8_and_int4_plans_are_tuned_too():
+    install_gpu((8, 9))
     mobile()
     favour(WORTH_IT | {"stem": 0.2})
     report = tune(int8=False, fp8=True, min_sqnr=5)
@@ -246,7 +248,7 @@ def test_fp8_and_int4_plans_are_tuned_too():
 
     transformer(head=64)
     report = tune(int8=False, int4=True, min_sqnr=1)
-    assert outcomes(report) == {"default": Outcome.KEPT, "FP16": Outcome.SLOWER}
+    assert outcomes(report) == {"default": Outcome.KEPT, "FP16": Outcome.PINNED}
 
 
 @on("10.16")

@@ -42,11 +42,15 @@ class ITimingCache(Checked):
 class IBuilderConfig(Checked):
     def __init__(self):
         self._flags, self._pools = set(), {}
-        self._profiles = []
+        self._profiles, self._capabilities = [], []
         self._calibration_profile = self._timings = None
 
     def set_flag(self, flag):
         self._flags.add(flag.name)
+
+    def set_compute_capability(self, compute_capability, index):
+        self._capabilities.append(compute_capability.name)
+        return index < self.num_compute_capabilities
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._pools[pool.name] = pool_size
@@ -124,6 +128,8 @@ class Builder(Checked):
                 if layer.__dict__.get("precision") == layer._output_type == real.float32
             ],
         }
+        if config._capabilities:
+            record["capabilities"] = config._capabilities
         if config._timings is not None:
             record["timings"] = sorted(config._timings._entries)
             config._timings._entries.update(layer._node.name for layer in network)

@@ -108,6 +108,16 @@ class ICudaEngine(Checked):
         return EngineInspector(self)
 
 
+def _other_formats(graph):
+    """TensorRT's name for the codes behind each DQ's result, if they are FP8 or INT4."""
+    names = {onnx.TensorProto.FLOAT8E4M3FN: "FP8", onnx.TensorProto.INT4: "Int4"}
+    kinds = {
+        each.name: names[each.data_type] for each in graph.initializer if each.data_type in names
+    }
+    dequantizers = (node for node in graph.node if node.op_type == "DequantizeLinear")
+    return {n.output[0]: kinds[name] for n in dequantizers for name in n.input if name in kinds}
+
+
 class EngineInspector(Checked):
     """Convolutions are INT8 if the flag was set and they were not pinned, or if typed so."""
 
@@ -124,13 +134,16 @@ class EngineInspector(Checked):
             return json.dumps({"Layers": [node.name for node in nodes]})
         layers = []
         dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-        for node in (node for node in nodes if node.op_type in _KERNELS):
+        other_formats = _other_formats(self._engine._model.graph)
+        kernels = _KERNELS | ({"MatMul": "gemm"} if other_formats else {})
+        for node in (node for node in nodes if node.op_type in kernels):
             int8 = "INT8" in record["flags"] and node.name not in record["pinned"]
             int8 |= record["strongly_typed"] and set(node.input[:2]) <= dequantized
             kind = "Int8" if int8 else "Float"
+            kind = other_formats.get(node.input[1], kind)
             tensor = {"Name": node.input[0], "Format/Datatype": kind}
             name = _layer_name(node, context._profile if context else 0)
-            layer = {"Name": name, "LayerType": _KERNELS[node.op_type]}
+            layer = {"Name": name, "LayerType": kernels[node.op_type]}
             layer |= {"Inputs": [tensor], "Weights": {"Type": kind, "Count": 1}}
             is_8_5 = VERSION.startswith("8.5")
             layers.append(layer if is_8_5 else layer | {"Metadata": metadata(node)})
@@ -142,6 +155,8 @@ class IExecutionContext(Checked):
         self._engine, self._shapes, self._addresses, self._allocators = engine, {}, {}, {}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
+        if _other_formats(engine._model.graph):  # its optimizer deletes a Relu before an FP8 Q
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(engine._model.SerializeToString(), options)
         self._late = {n.output[0] for n in engine._model.graph.node if n.op_type == "NonZero"}
         self._latencies = itertools.cycle(engine._record.get("latencies_ms", [1.0]))

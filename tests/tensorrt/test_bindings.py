@@ -48,12 +48,17 @@ FROM_10 = {
     "trt.IProgressMonitor",
     "trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED",
 }
+ONLY_RTX = {
+    "config.num_compute_capabilities",
+    "config.set_compute_capability",
+    "trt.ComputeCapability",
+}
 # Exactly these are missing, and tensorrt/compat keeps each from being reached on that version.
 MISSING = {
-    "8.6": FROM_10 | FROM_10_9,
-    "10.3": ONLY_8 | FROM_10_9,
-    "10.16": ONLY_8,
-    "11.4": ONLY_8 | WEAK_TYPING,
+    "8.6": ONLY_RTX | FROM_10 | FROM_10_9,
+    "10.3": ONLY_RTX | ONLY_8 | FROM_10_9,
+    "10.16": ONLY_RTX | ONLY_8,
+    "11.4": ONLY_RTX | ONLY_8 | WEAK_TYPING,
     "rtx": ONLY_8 | WEAK_TYPING,
 }
 

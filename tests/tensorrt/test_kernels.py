@@ -10,6 +10,7 @@ from trtq.tensorrt.build.monitor import Phases
 INT8_ON_8 = "Thirty-two wide channel vectorized row major Int8 format"
 HALF_ON_8 = "Channel major FP16 format where channel % 8 == 0"
 NOT_GIVEN = "N/A due to dynamic shapes"
+PACKED = [{"Format/Datatype": "Int4"}, {"Format/Datatype": "Half"}]
 
 
 def layer(name, kind, *inputs, key="Format/Datatype", **more):
@@ -39,6 +40,15 @@ def read(*layers):
         (layer("k", "kgen", "Int8", "Half", Metadata="[ONNX Layer: m][ONNX Layer: n]"), "fp16"),
         (layer("{ForeignNode[m...n]}", "Myelin", "Half", Metadata="[ONNX Layer: n]"), None),
         (layer("n", "DLA", "Int8"), None),
+        (layer("n", "correlation", "FP8", "FP8", "Half"), "fp8"),
+        (layer("n", "gemm", "FP8"), "fp8"),
+        (layer("n", "fusion", "FP8", TacticName="sm89_xmma_gemm_e4m3f16_e4m3f32_f32_tn"), "fp8"),
+        (layer("n", "runtime_fusion", "FP8", "Half"), "fp16"),
+        (layer("n", "kgen", "FP8", "FP8", "FP8", TacticName="_gemm_mha_v2"), "fp8"),
+        (layer("n", "runtime_fusion", "Half", Constants=PACKED), "int4"),
+        (layer("n", "kgen", "Half", Constants=PACKED), "int4"),
+        (layer("n", "gemm", "FP4E2M1", "FP4E2M1", "FP8", "FP8"), "fp4"),
+        (layer("n", "gemm", "Half", "Half", "FP8UE8M0", "FP8UE8M0"), "fp16"),
     ],
 )
 def test_precision_of_a_node(entry, precision):
@@ -54,10 +64,21 @@ def test_an_epilogue_does_not_decide_the_precision():
     assert kernels.node_precisions(listed, ["a[0]"]) == {"a[0]": "int8"}
 
 
+def test_weights_that_are_only_expanded_count_as_nothing():
+    listed = read(layer("n", "kgen", Constants=PACKED), layer("n", "gemm", "Half", "Half"))
+    assert kernels.mac_share({"n": 1}, kernels.node_precisions(listed, "n")) == {}
+
+
+def test_each_format_has_its_share():
+    precisions = {"a": "int8", "b": "fp8", "c": "fp16", "d": "int4"}
+    shares = kernels.mac_share({"a": 2, "b": 7, "c": 1, "d": 0}, precisions)
+    assert shares == {"fp8": 0.7, "int8": 0.2}
+
+
 def test_what_is_unknown_is_not_zero():
-    assert kernels.int8_share({"a": 99, "b": 1}, {"a": "int8"}) == 0.99
-    assert kernels.int8_share({"a": 1, "b": 1}, {"a": "fp16"}) is None
-    assert kernels.int8_share({}, {}) is None
+    assert kernels.mac_share({"a": 99, "b": 1}, {"a": "int8"}) == {"int8": 0.99}
+    assert kernels.mac_share({"a": 1, "b": 1}, {"a": "fp16"}) is None
+    assert kernels.mac_share({}, {}) is None
     with pytest.raises(ValueError, match="not understood"):
         kernels.kernels_from_log("Layers:\nsomething new")
     with pytest.raises(ValueError, match="not understood"):

@@ -51,7 +51,7 @@ def _calibrate(**arguments: Any) -> Printed:
 
 def _qdq_to_dq(model: str, output: str) -> Printed:
     folded = api.qdq_to_dq(model, output)
-    text = plain(f"Folded {counted(folded, 'weight')} into INT8: {output}")
+    text = plain(f"Folded {counted(folded, 'weight')} into codes: {output}")
     return Printed({"model": model, "output": output, "folded": folded}, text)
 
 

@@ -60,7 +60,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     """The top parser, and each command's."""
     top = _Parser(
         prog="trtq",
-        description="Turn a float ONNX model into a TensorRT INT8 engine.",
+        description="Turn a float ONNX model into a TensorRT engine in INT8, FP8 or INT4.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -84,7 +84,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     add = command("build", "MODEL.onnx --int8 ", "build a TensorRT engine")
     add("model", nargs="?", default=None, **model)
     add("--onnx", metavar="MODEL.onnx", help="the model, as trtexec names it")
-    add("-o", "--output", "--saveEngine", metavar="FILE", help="default: MODEL.int8.engine")
+    add("-o", "--output", "--saveEngine", metavar="FILE", help="default: MODEL.FORMAT.engine")
     flags["build"].add_options(BuildOptions)
     flags["build"].add(
         Group.ENGINE,
@@ -98,7 +98,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
 
     add = command("quantize", "MODEL.onnx ", "write a Q/DQ model for trtexec, Triton or a Jetson")
     add("model", **model)
-    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL.int8.onnx")
+    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL.FORMAT.onnx")
     flags["quantize"].add_options(QuantizeOptions)
 
     add = command("calibrate", "MODEL.onnx --calib DATA ", "fill the cache, for later builds")
@@ -108,7 +108,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     flags["calibrate"].add_options(QuantizeOptions)
 
     add = command(
-        "qdq-to-dq", "MODEL.onnx -o OUT.onnx ", "fold weights' Q nodes into INT8 constants"
+        "qdq-to-dq", "MODEL.onnx -o OUT.onnx ", "fold weights' Q nodes into quantized constants"
     )
     add("model", **model)
     add("-o", "--output", metavar="OUT.onnx", required=True, help="the folded model")
@@ -168,6 +168,8 @@ def parse(argv: Sequence[str]) -> Invocation:
     for option in trtexec.UNSET_AS_MINUS_ONE:
         if arguments.get(option) == -1:
             del arguments[option]
+    if arguments.get("int4") and "--best" in words and "--int8" not in words:
+        del arguments["int8"]  # trtexec's --best only allows INT8, which INT4 weights rule out
     if "profile" in arguments:
         arguments["profile"] = shape_flags.in_order(arguments["profile"])
     formats = [word for word in extras if name == "build" and _is_io_format(word)]

@@ -69,7 +69,7 @@ _PLAIN_IO = (
     "inputs and outputs keep the model's types and layouts, but for fp16:chw (--io fp16) and UINT8 "
     f"NHWC images (--raw-images); for anything else, {_ELSEWHERE}"
 )
-_BY_LAYER = "use --exclude GLOB or --plan FILE to keep layers out of INT8, and --remainder fp32"
+_BY_LAYER = "use --exclude GLOB or --plan FILE to keep layers in float, and --remainder fp32"
 UNSUPPORTED = {
     **dict.fromkeys(
         ("--layerPrecisions", "--layerOutputTypes", "--precisionConstraints"), _BY_LAYER

@@ -12,6 +12,12 @@ from trtq import files
 from trtq.commands import conclude, engine_report, float_engine, on_gpu, refresh, serving, staleness
 from trtq.commands.context import working_on
 from trtq.commands.engine_attempts import Attempts, Shipped
+from trtq.commands.format_support import (
+    require_backend_runs,
+    require_gpu_runs,
+    require_target_runs,
+    result_formats,
+)
 from trtq.commands.importable import require_importable
 from trtq.commands.model import Model, load_model
 from trtq.commands.planning import default_stem
@@ -28,13 +34,14 @@ from trtq.commands.tuning import Tuner, outdated_warnings, question_of, warn_of_
 from trtq.commands.tuning_entrants import withheld_warnings
 from trtq.commands.tuning_plans import CandidatePlans
 from trtq.errors import InputError
+from trtq.graph.quantizers import formats_in
 from trtq.graph.save import save_graph
 from trtq.lower.interface import with_interface
 from trtq.options import BuildOptions, given_flags
 from trtq.progress import log, warn
 from trtq.report.files import write_report
 from trtq.report.triton import check_triton_entry
-from trtq.results import Report, Tuning
+from trtq.results import FLOAT_PRECISIONS, Report, Tuning
 from trtq.signature import declared_shapes
 from trtq.sources.planned import Source
 from trtq.store.current_entry import find_current
@@ -53,11 +60,18 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
     target = _target(backend, options)
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(working_on(source, options))
+        if options.target is not None:
+            require_target_runs(options, target)
         model = load_model(source)
+        formats: tuple[str, ...] = ()
+        if options.format or model.is_quantized:
+            formats = result_formats(model, options, target)
+            require_backend_runs(model, options, backend)
+            require_gpu_runs(model, formats, options, backend)
         if options.implicit:
             float_engine.check_implicit(model, options)
         request = stack.enter_context(open_request(model, options))
-        build = _BuildCommand(model, request, options, backend, target, output, warnings)
+        build = _BuildCommand(model, request, options, backend, target, formats, output, warnings)
         return build.run_if_stale() if options.if_stale else build.run()
 
 
@@ -76,22 +90,23 @@ class _BuildCommand:
         options: BuildOptions,
         backend: Backend,
         target: Target,
+        formats: tuple[str, ...],
         output: Path | None,
         warnings: list[str],
     ) -> None:
         self._model, self._request, self._options = model, request, options
         self._backend, self._target, self._warnings = backend, target, warnings
         has_fp16 = any(weight.dtype == np.float16 for weight in model.source.weights.values())
-        if options.format or model.is_quantized:
-            self._precision = "int8"
+        if formats:
+            self._precision = formats[0]
         else:
             self._precision = "fp16" if options.fp16 or has_fp16 else "fp32"
-        self._quantizes = self._precision == "int8" and not options.implicit
+        self._quantizes = bool(formats) and not options.implicit
 
         stem = f"{model.source.stem}.{self._precision}"
         if self._quantizes:
             is_named = bool(output or options.triton_repo)
-            stem = default_stem(model, request, options, output_given=is_named)
+            stem = default_stem(model, request, options, self._precision, output_given=is_named)
         elif options.implicit and request.source is Source.SYNTHETIC:
             stem += ".uncalibrated"
         self.engine = output or Path(f"{stem}.engine")
@@ -213,16 +228,16 @@ class _BuildCommand:
         """The cache is filled first, so that a build that fails does not cost the calibration."""
         source, request, options = self._model.source, self._request, self._options
         require_importable(self._model, self._target, options)
-        if options.calib is not None and self._precision != "int8" and not options.fp16:
+        if options.calib is not None and self._precision in FLOAT_PRECISIONS and not options.fp16:
             warn(
                 f"--calib is given with no precision, so this is an {self._precision.upper()} "
-                "engine and nothing is quantized. Add --int8, or --fp16."
+                "engine and nothing is quantized. Add --int8, --fp8, --int4 or --fp16."
             )
         if options.ultralytics:
             serving.warn_of_ultralytics(source, self.engine, request.profiles, self._backend)
         request, prepared = settle_interface(self._model, request, self._prepare(), options)
         self._request = request
-        report, entry = conclude.describe(source, request, prepared), self._entry
+        report, entry = conclude.describe(self._model, request, prepared), self._entry
         if self._quantizes:
             report = conclude.cache(report, source, request, prepared, options)
         if report.calibration is not None and report.calibration.cache_entry:
@@ -238,6 +253,8 @@ class _BuildCommand:
 
     def _build(self, prepared: Prepared, report: Report, stale: str | None) -> Report:
         self._save_onnx(prepared)
+        held = formats_in(prepared.graph)  # --plan may bring others than were asked for
+        require_gpu_runs(self._model, held, self._options, self._backend)
         with files.temporary_folder() as folder, files.staged(self.engine) as partial:
             attempts = Attempts(self._model, self._request, self._options, self._backend, folder)
             tuning = fp16_engine = None
@@ -246,7 +263,7 @@ class _BuildCommand:
                 tuner = Tuner(attempts, self._candidates(prepared), Path(entry) if entry else None)
                 shipped, tuning, fp16_engine = tuner.build(partial)
             elif self._quantizes:
-                shipped = attempts.build_quantized(prepared, partial)
+                shipped = attempts.build_quantized(prepared, self._precision, partial)
             else:
                 shipped = attempts.build_float(prepared, self._precision, partial)
             if shipped.prepared.graph is not prepared.graph:
@@ -296,7 +313,7 @@ class _BuildCommand:
             served = entry.files()[:1] if is_its_plan else entry.files()
             outputs += [path for path in served if path.parent.is_dir()]
         check_outputs(source, options, outputs, [self._entry])
-        check_space(source, self.engine, DEFAULT_TARGET)
+        check_space(source, self.engine, DEFAULT_TARGET, self._precision)
 
     def _prepare(self) -> Prepared:
         model, request, options = self._model, self._request, self._options
@@ -321,9 +338,9 @@ class _BuildCommand:
     def _describe(
         self, report: Report, shipped: Shipped, tuning: Tuning | None, engine: Path
     ) -> Report:
-        source, options = self._model.source, self._options
+        model, options = self._model, self._options
         if shipped.fallback or options.tune:
-            report = engine_report.as_shipped(report, source, self._request, shipped, tuning)
+            report = engine_report.as_shipped(report, model, self._request, shipped, tuning)
         return engine_report.with_the_engine(
             replace(report, output=str(self.engine)),
             shipped,
@@ -361,9 +378,10 @@ class _BuildCommand:
         options, ours = self._options, {engine: str(self.engine)}
         if options.baseline:
             with on_gpu.warning_on_failure("the engine was not compared with FP16"):
-                both = ours | {fp16_engine or self._build_baseline(attempts): "FP16 baseline"}
-                timing, baseline = on_gpu.engine_timings(both, options)
-                return replace(report, timing=timing, baseline=baseline)
+                fp16 = fp16_engine or self._build_baseline(attempts)
+                timing, baseline = on_gpu.engine_timings(ours | {fp16: "FP16 baseline"}, options)
+                size = fp16.stat().st_size
+                return replace(report, timing=timing, baseline=baseline, baseline_bytes=size)
         with on_gpu.warning_on_failure("the engine was not timed"):
             report = replace(report, timing=on_gpu.engine_timings(ours, options)[0])
         return report

@@ -8,6 +8,7 @@ from pathlib import Path
 from trtq import files
 from trtq.commands import conclude
 from trtq.commands.context import working_on
+from trtq.commands.format_support import require_own_format, require_target_runs
 from trtq.commands.goals import criteria_for
 from trtq.commands.importable import warn_of_unimportable
 from trtq.commands.model import Model, float_graph, load_model
@@ -24,7 +25,7 @@ from trtq.samples.split import split_runs
 from trtq.samples.store import Samples
 from trtq.sources.guarding import Goals, simulating_guard
 from trtq.sources.planned import Source
-from trtq.sources.table import plan_from_table, table_scales
+from trtq.sources.table import plan_from_table, require_int8, table_scales
 from trtq.sources.unquantized import float_stats
 from trtq.store.cache import cache_folders
 from trtq.store.table import format_table, table_header
@@ -34,6 +35,8 @@ from trtq.tensorrt.compat import mainline_version
 def run_calibrate(
     given: object, options: QuantizeOptions, table: Path | None, version: str | None
 ) -> Report:
+    if table is not None:
+        require_int8("--export-table", options)
     version = _table_version(table, version)
     source = open_source(given, options)
     if kind_of_calib(options.calib) is not Source.DATA:
@@ -43,7 +46,9 @@ def run_calibrate(
         folder = cache_folders(options.cache_dir, source.path)[0]
         files.check_outputs([files.first_missing(folder / "entry")])
     with working_on(source, options) as warnings:
+        require_target_runs(options, options.chosen_target())
         model = load_model(source)
+        require_own_format(model, options)
         if model.is_quantized and table is not None:
             raise InputError(
                 f"--export-table: {source.name} is already quantized, and TensorRT ignores a table "
@@ -52,7 +57,7 @@ def run_calibrate(
         with open_request(model, options) as request:
             warn_of_unimportable(model, options.chosen_target())
             prepared = prepare_quantized(model, request, options, options.chosen_target())
-            report = conclude.describe(source, request, prepared)
+            report = conclude.describe(model, request, prepared)
             if table is not None and version is not None and request.samples is not None:
                 report = _export(model, request, request.samples, report, table, version)
         report = conclude.cache(report, source, request, prepared, options, required=True)

@@ -33,7 +33,7 @@ from trtq.ort.survey import require_runnable, tensor_shapes
 from trtq.progress import warn
 from trtq.requantize.strip import regularize
 from trtq.requantize.twin import decisions_in
-from trtq.results import Accuracy, Comparison, Layer
+from trtq.results import FLOAT_PRECISIONS, Accuracy, Comparison, Layer
 from trtq.samples.pixels import check_samples
 from trtq.samples.store import Samples
 from trtq.signature import TensorSpec
@@ -70,7 +70,7 @@ def run_compare(given: object, other: object, data: object, options: DataOptions
             engine = adapted_engine(opened, interface)
             accuracy, layers = _compare_engine(model, engine, Path(name), samples, options.device)
         cautions.warn_of_the_worst_sample(accuracy)
-    quantized = [layer for layer in layers if layer.precision not in ("fp16", "fp32")]
+    quantized = [layer for layer in layers if layer.precision not in FLOAT_PRECISIONS]
     return Comparison(
         model=source.name,
         other=name,

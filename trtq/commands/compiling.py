@@ -14,6 +14,7 @@ from trtq.commands.serving import engine_header
 from trtq.graph.branches import scopes_of
 from trtq.graph.ir import Graph
 from trtq.graph.operators import LAYER_OPS
+from trtq.graph.quantizers import formats_in
 from trtq.graph.save import save_graph
 from trtq.graph.source import ModelSource
 from trtq.graph.types import shapes_for_inputs, static_shapes
@@ -22,7 +23,7 @@ from trtq.lower.interface import preprocessing_nodes, with_interface
 from trtq.lower.pin_size_inputs import with_pinned_sizes
 from trtq.options import BuildOptions
 from trtq.progress import warn
-from trtq.results import Layer
+from trtq.results import FLOAT_PRECISIONS, Layer
 from trtq.samples import profile
 from trtq.signature import Profile
 from trtq.tensorrt.build.builder import (
@@ -71,6 +72,7 @@ def compile_engine(
             profiles=interface.profiles(request.profiles),
             options=replace(options, implicit=implicit, calib=None),
             precision=precision,
+            formats=formats_in(graph),
             fp32_nodes=(*preprocessing_nodes(graph, interface), *prepared.fp32_nodes),
             calibration=calibration,
             timing_cache=options.timing_cache or _default_timing_cache(backend),
@@ -103,7 +105,10 @@ def warn_of_overruled_layers(layers: tuple[Layer, ...], backend: Backend) -> Non
         return
     shown = [f"{x.name} ({x.compiled}, not {x.precision})" for x in differing[:_NAMES_SHOWN]]
     more = f" and {len(differing) - len(shown)} more" if len(differing) > len(shown) else ""
-    warn(f"{backend} runs some layers otherwise than planned: {', '.join(shown)}{more}.")
+    cost = ""
+    if any(x.precision in ("int4", "fp4") and x.compiled in FLOAT_PRECISIONS for x in differing):
+        cost = " It expands their four-bit weights to float, which takes that memory as well."
+    warn(f"{backend} runs some layers otherwise than planned: {', '.join(shown)}{more}.{cost}")
 
 
 def _idle_nodes(prepared: Prepared) -> frozenset[str]:

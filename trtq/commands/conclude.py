@@ -9,12 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from trtq.calibration.histogram import Histogram
+from trtq.commands.model import Model
 from trtq.commands.prepare import Prepared
 from trtq.commands.request import Request, shape_options
 from trtq.commands.serving import metadata_of
 from trtq.errors import TrtqError
 from trtq.evaluate.metrics import decibels
+from trtq.graph.quantizers import formats_in
 from trtq.graph.source import ModelSource
+from trtq.graph.weight_bytes import weight_bytes
 from trtq.lower.interface import preprocessing_nodes
 from trtq.options import QuantizeOptions
 from trtq.plan.plan import TargetPlan
@@ -31,11 +34,15 @@ from trtq.store.plan_file import write_plan
 _DRAWN_BINS = 48
 
 
-def describe(source: ModelSource, request: Request, prepared: Prepared) -> Report:
+def describe(model: Model, request: Request, prepared: Prepared) -> Report:
     """The report's account of the model that was prepared."""
-    plan, calibration = prepared.plan, prepared.planned.provenance
+    source, plan, calibration = model.source, prepared.plan, prepared.planned.provenance
     if calibration is not None:
-        calibration = replace(calibration, recovery=calibration.recovery + summarize(plan.recovery))
+        calibration = replace(
+            calibration,
+            format=_format(model, request, prepared),
+            recovery=calibration.recovery + summarize(plan.recovery),
+        )
     histograms = prepared.planned.stats.histograms
     interface, profiles = request.interface, request.interface.profiles(request.profiles)
     pins: tuple[str, ...] = ()
@@ -43,6 +50,8 @@ def describe(source: ModelSource, request: Request, prepared: Prepared) -> Repor
         pins = (*preprocessing_nodes(prepared.graph, interface), *prepared.fp32_nodes)
     return Report(
         model=source.name,
+        model_weight_bytes=weight_bytes(model.standard),
+        weight_bytes=weight_bytes(prepared.graph),
         target=plan.target.name,
         calibration=calibration,
         layers=_layers(plan),
@@ -91,7 +100,8 @@ def cache(
             raise
         warn(f"the calibration was not cached: {error}")
         return report
-    return replace(report, calibration=replace(report.calibration, cache_entry=str(path)))
+    kept = replace(report.calibration, cache_entry=str(path), cache_entry_bytes=path.stat().st_size)
+    return replace(report, calibration=kept)
 
 
 def write_side_files(
@@ -108,6 +118,14 @@ def write_side_files(
     for path in options.report:
         write_report(report, path)
     return report
+
+
+def _format(model: Model, request: Request, prepared: Prepared) -> str:
+    if not model.is_quantized:
+        return request.settings.format
+    precisions = {each.precision for each in prepared.plan.choices.layers.values()}
+    held = [name for name in formats_in(prepared.graph) if name in precisions]
+    return "+".join(held) or request.settings.format
 
 
 def _planned_share(plan: TargetPlan) -> float | None:

@@ -49,16 +49,16 @@ class Attempts:
             self._require_float_builds(prepared, error)
             raise BuildError(f"{error} The model builds in FP32.") from None
 
-    def build_quantized(self, usual: Prepared, engine: Path) -> Shipped:
+    def build_quantized(self, usual: Prepared, precision: str, engine: Path) -> Shipped:
         """Starts from the fallback that worked last time, if one was needed."""
         fallback, path = find_fallback(self.request.cache_folders, self.key) or (Fallback(), None)
         prepared = ladder.with_fallback(usual, fallback)
         try:
-            compiled = self.compile(prepared, "int8", engine)
+            compiled = self.compile(prepared, precision, engine)
         except BuildError as error:
             self._require_float_builds(usual, error)
             fallback, prepared, compiled = ladder.climb(
-                usual, fallback, error, lambda each: self.compile(each, "int8", engine)
+                usual, fallback, error, lambda each: self.compile(each, precision, engine)
             )
             path = self._remember(fallback)
         if fallback == Fallback():
@@ -74,7 +74,8 @@ class Attempts:
 
     @property
     def key(self) -> BuildKey:
-        return BuildKey(self.model.source.content_digest, str(self.backend), gpu_name())
+        digest, asked = self.model.source.content_digest, self.request.settings.format
+        return BuildKey(digest, str(self.backend), gpu_name(), asked)
 
     def _remember(self, fallback: Fallback) -> Path | None:
         if not self.options.cache:

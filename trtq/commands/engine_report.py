@@ -7,21 +7,27 @@ from pathlib import Path
 
 from trtq.commands import compiling, conclude, float_engine, staleness
 from trtq.commands.engine_attempts import Shipped
+from trtq.commands.model import Model
 from trtq.commands.request import Request
-from trtq.graph.source import ModelSource
+from trtq.releases.formats import RTX_CARDS, RTX_DEFAULT_CARDS
+from trtq.releases.span import spelled
 from trtq.results import EngineInfo, Report, Tuning
 from trtq.tensorrt.compat import Backend
 from trtq.tensorrt.cuda import gpu_name
 
 
 def as_shipped(
-    usual: Report, source: ModelSource, request: Request, shipped: Shipped, tuning: Tuning | None
+    usual: Report, model: Model, request: Request, shipped: Shipped, tuning: Tuning | None
 ) -> Report:
     """`usual` is of the model before any fallback or tuning."""
-    report = conclude.describe(source, request, shipped.prepared)
+    report = conclude.describe(model, request, shipped.prepared)
     calibration, fingerprint = report.calibration, usual.fingerprint
     if calibration and usual.calibration:
-        calibration = replace(calibration, cache_entry=usual.calibration.cache_entry)
+        calibration = replace(
+            calibration,
+            cache_entry=usual.calibration.cache_entry,
+            cache_entry_bytes=usual.calibration.cache_entry_bytes,
+        )
     if tuning and tuning.changes_the_plan:
         fingerprint = fingerprint | {"kept": staleness.graph_digest(shipped.prepared.graph)}
     return replace(
@@ -59,8 +65,23 @@ def with_the_engine(
             gpu=gpu_name(),
             precision=report.tuning.winner.precision if report.tuning else precision,
             int8_mac_share=compiled.int8_mac_share,
+            mac_share=compiled.mac_share,
+            compute_capabilities=compiled.capabilities,
+            cards=_cards(compiled.capabilities, backend),
             reformatted=compiled.reformatted,
             warnings=compiled.warnings,
         ),
         fingerprint=report.fingerprint | staleness.engine_keys(engine, report),
     )
+
+
+def _cards(capabilities: tuple[str, ...], backend: Backend) -> str | None:
+    """Mainline builds for the GPU that it runs on."""
+    if capabilities:
+        named = [
+            f"{spelled(number)} ({cards})"
+            for number, cards in RTX_CARDS.items()
+            if spelled(number) in capabilities
+        ]
+        return f"compute capability {', '.join(named)}"
+    return RTX_DEFAULT_CARDS if backend.name == "rtx" and gpu_name() is None else None

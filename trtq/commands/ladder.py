@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from trtq.commands.prepare import Prepared, lowered
 from trtq.errors import BuildError
-from trtq.graph.ir import producers
+from trtq.graph.ir import Graph, producers
 from trtq.graph.quantizers import is_dq, is_q
 from trtq.normalize.widen_floats import widen_floats
 from trtq.plan.attention import Block, attention_blocks
@@ -21,6 +21,7 @@ from trtq.plan.placement import residual_adds
 from trtq.plan.plan import AS_WRITTEN, Plan
 from trtq.progress import log
 from trtq.report.wording import fallback_phrase
+from trtq.requantize.other_formats import strip_other_formats
 from trtq.results import Fallback
 
 Built = TypeVar("Built")
@@ -33,16 +34,17 @@ def with_fallback(usual: Prepared, fallback: Fallback) -> Prepared:
     target = usual.plan.target.in_form(
         qdq_weights=fallback.qdq_weights, fp32_scales=fallback.fp32_scales
     )
-    planned = replace(usual.planned, plan=_without(usual, fallback.float_nodes))
-    again = lowered(usual.source, planned, usual.profiles, target)
+    source, plan = _in_float(usual, fallback.float_nodes)
+    again = lowered(source, replace(usual.planned, plan=plan), usual.profiles, target)
     return replace(again, planned=usual.planned, accuracy=usual.accuracy)
 
 
 def in_fp32(usual: Prepared) -> Prepared:
     """The model with no quantization and no FP16, but rewritten for its parser as `usual` is."""
-    plan = replace(_without(usual, _quantized_nodes(usual)), remainder="fp32", recovery=())
+    source, plan = _in_float(usual, _quantized_nodes(usual))
+    plan = replace(plan, remainder="fp32", recovery=())
     target = usual.plan.target.in_form(qdq_weights=False, fp32_scales=True)
-    return lowered(usual.source, replace(usual.planned, plan=plan), usual.profiles, target)
+    return lowered(source, replace(usual.planned, plan=plan), usual.profiles, target)
 
 
 def climb(
@@ -83,7 +85,26 @@ def _forms(usual: Prepared, floats: tuple[str, ...]) -> Iterator[Fallback]:
 
 def _quantized_nodes(prepared: Prepared) -> list[str]:
     pairs = (*prepared.plan.activation_pairs, *prepared.plan.weight_pairs)
-    return list(dict.fromkeys(pair.node for pair in pairs))
+    kept = [name for name, each in prepared.plan.choices.layers.items() if each.kept_format]
+    return list(dict.fromkeys([*(pair.node for pair in pairs), *kept]))
+
+
+def _in_float(usual: Prepared, nodes: Sequence[str]) -> tuple[Graph, Plan]:
+    """The graph changes too where a model came with Q/DQ that stayed in it as nodes."""
+    plan = _without(usual, nodes)
+    kept = {
+        name: each.in_float(f"TensorRT refused it in {each.precision.upper()}", kept_format=None)
+        for name, each in plan.layers.items()
+        if each.kept_format and name in nodes
+    }
+    if not kept:
+        return usual.source, plan
+    kept = {
+        name: replace(each, float_type=plan.layers[name].float_type) for name, each in kept.items()
+    }
+    source = usual.source.clone()
+    strip_other_formats(source, kept)
+    return source, plan.with_layers(kept)
 
 
 def _without(usual: Prepared, nodes: Sequence[str]) -> Plan:
@@ -142,5 +163,5 @@ def _exhausted(error: BuildError, tried: Sequence[Fallback]) -> BuildError:
     also = f" It also refuses: {'; '.join(map(fallback_phrase, tried))}." if tried else ""
     return BuildError(
         f"{error}\nThe float model builds.{also} Try --remainder fp32, --exclude for the layers "
-        "that you suspect, --fp16 in place of --int8, or another TensorRT version."
+        "that you suspect, --fp16 or another format, or another TensorRT version."
     )

@@ -30,10 +30,10 @@ PASS_DATA = "Pass samples with --calib: a folder of images, an .npz or an .npy f
 
 
 def default_stem(
-    model: Model, request: Request, options: QuantizeOptions, *, output_given: bool
+    model: Model, request: Request, options: QuantizeOptions, precision: str, *, output_given: bool
 ) -> str:
     """The output's name without its suffix. Refuses to ship made-up scales under a chosen name."""
-    stem = f"{model.source.stem}.{request.settings.main_format.name}"
+    stem = f"{model.source.stem}.{precision}"
     if request.source is not Source.SYNTHETIC:
         return stem
     if output_given and options.calib is None:

@@ -63,7 +63,9 @@ class _Planning:
 
     def choose(self) -> tuple[Graph, Planned]:
         settings, changes = self._request.settings, Changes.of(self._options)
-        if self.cached and self.cached.entry.plan.groups:
+        # Its float layers would become INT8, which is not what --fp8 or --int4 alone asks for.
+        is_as_asked = self._options.format in ("fp8", "int4") and not self._options.include
+        if self.cached and self.cached.entry.plan.groups and not is_as_asked:
             remainder = changes.remainder or self.cached.entry.plan.remainder
             twin, planned = self._convert(remainder, with_rest=True)
             plan = with_own_weights(twin, self.cached.entry.plan, planned.plan)
@@ -72,7 +74,8 @@ class _Planning:
         else:
             twin, planned = self._convert(settings.remainder)
             changes = replace(changes, exclude=settings.exclude)
-            if has_rest(twin, planned.plan, settings) and (whole := self._with_the_rest(planned)):
+            goes_on = not is_as_asked and has_rest(twin, planned.plan, settings)
+            if goes_on and (whole := self._with_the_rest(planned)):
                 return whole
         if changes.exclude or changes.include:
             planned = replace(planned, plan=self._amended(twin, planned.plan, changes))
@@ -121,7 +124,7 @@ class _Planning:
         if request.samples is None or request.origin is None or not self._shapes:
             warn(
                 f"the model's own Q/DQ cover {share:.0%} of its work. Samples in --calib would "
-                "quantize the rest."
+                "quantize the rest to INT8."
             )
             return None
         settings = replace(request.settings, remainder=remainder_for(converted.plan))

@@ -229,11 +229,13 @@ def _warn_of_the_result(request: Request, options: QuantizeOptions, prepared: Pr
     if request.source is Source.MODEL:
         return
     if not plan.quantized_layers:
+        gain = "smaller" if plan.format.is_for_weights_alone else "faster"
         warn(
-            f"no layer is in {plan.format}, so the result is a float model and no faster than one."
+            f"no layer is in {plan.format}, so the result is a float model and no {gain} than one."
         )
     elif 0 < plan.quantized_share < _HARDLY_ANY:
+        gain = "little saving" if plan.format.is_for_weights_alone else "no gain"
         warn(
-            f"hardly any {plan.format} is left: {plan.quantized_share:.0%} of the work. Expect no "
-            "gain over --fp16."
+            f"hardly any {plan.format} is left: {plan.quantized_share:.0%} of the work. Expect "
+            f"{gain} over --fp16."
         )

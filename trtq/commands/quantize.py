@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trtq.commands import conclude
 from trtq.commands.context import working_on
+from trtq.commands.format_support import require_target_runs, result_formats
 from trtq.commands.importable import require_importable
 from trtq.commands.model import load_model
 from trtq.commands.planning import default_stem
@@ -23,20 +24,22 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
     source, target = open_source(given, options), options.chosen_target()
     check_outputs(source, options, [output])
     with working_on(source, options) as warnings:
+        require_target_runs(options, target)
         model = load_model(source)
+        precision = result_formats(model, options, target)[0]
         with open_request(model, options) as request:
-            stem = default_stem(model, request, options, output_given=output is not None)
+            stem = default_stem(model, request, options, precision, output_given=output is not None)
             output = output or Path(f"{stem}.onnx")
             entry = request.cached.path if request.cached else None
             check_outputs(source, options, [output], [entry])
-            check_space(source, output, target)
+            check_space(source, output, target, precision)
             require_importable(model, target, options)
             prepared = prepare_quantized(model, request, options, target)
             request, prepared = settle_interface(model, request, prepared, options)
         graph = with_interface(prepared.graph, request.interface)
         written = save_graph(graph, output, source.files)
         size = sum(file.stat().st_size for file in written)
-        report = conclude.describe(source, request, prepared)
+        report = conclude.describe(model, request, prepared)
         report = replace(report, output=str(output), output_bytes=size)
         report = conclude.cache(report, source, request, prepared, options)
         return conclude.write_side_files(report, source, prepared.plan, options, warnings)

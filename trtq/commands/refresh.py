@@ -34,11 +34,12 @@ def as_shipped(
     for warning in engine.warnings:
         warn(warning)
     compiled = Compiled(
-        int8_mac_share=engine.int8_mac_share,
+        mac_share=engine.shares,
         precisions={each.name: each.compiled for each in stored.layers if each.compiled},
         macs={each.name: each.macs for each in stored.layers if each.macs is not None},
         reformatted=engine.reformatted,
         warnings=engine.warnings,
+        capabilities=engine.compute_capabilities,
     )
     return Shipped(prepared, compiled, fallback)
 
@@ -59,4 +60,10 @@ def with_measurements(report: Report, stored: Report) -> Report:
     now, earlier = report.accuracy, stored.accuracy
     is_repeated = now.measured_with == "cache" and earlier.measured_with == "engine"
     accuracy = earlier if now.sqnr_db is None or is_repeated else now
-    return replace(report, accuracy=accuracy, timing=stored.timing, baseline=stored.baseline)
+    return replace(
+        report,
+        accuracy=accuracy,
+        timing=stored.timing,
+        baseline=stored.baseline,
+        baseline_bytes=stored.baseline_bytes,
+    )

@@ -35,6 +35,7 @@ from trtq.samples.synthetic import synthetic_samples
 from trtq.shapes import ProfileFlags
 from trtq.signature import Profile
 from trtq.sources.planned import Source
+from trtq.sources.table import require_int8
 from trtq.store import cache
 from trtq.store.cache import Cached, Origin
 from trtq.store.current_entry import find_current
@@ -110,6 +111,10 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
         defaults = PlanSettings(remainder=AS_WRITTEN) if model.is_quantized else PlanSettings()
         origin = None
     settings = resolve_settings(options, defaults, calibrates=origin is None)
+    if model.is_quantized:  # its Q/DQ decide, and what samples add to them is INT8
+        settings = replace(settings, format=PlanSettings.format, block_size=None)
+    elif calib is Source.TABLE:
+        require_int8(f"--calib {options.calib}", options)
     if options.feedback and calib is not Source.DATA and not (origin and origin.feedback):
         warn("--feedback has no effect without samples in --calib, or an entry that had it.")
 
@@ -221,9 +226,12 @@ def check_outputs(
     files.check_outputs(written, read)
 
 
-def check_space(source: ModelSource, output: Path, target: Target) -> None:
-    """Even in INT8 a weight takes a byte, and where it cannot be stored as codes it takes four."""
+def check_space(source: ModelSource, output: Path, target: Target, precision: str) -> None:
+    """A weight takes at least its code, and four bytes where it cannot be stored as one."""
     size = sum(map(size_of, source.weights.values()))
     if not files.is_device(output):
-        size *= 1 if target.takes_quantized_constants else 4
+        if not target.takes_quantized_constants:
+            size *= 4
+        elif precision in ("int4", "fp4"):
+            size //= 2
         files.require_space(output.parent, size, output.name)

@@ -29,7 +29,7 @@ from trtq.graph.protos import onnx_type
 from trtq.graph.source import ModelSource
 from trtq.options import Affects, BuildOptions, declared, given_flags, is_given
 from trtq.plan.plan import AS_WRITTEN
-from trtq.results import Report
+from trtq.results import FLOAT_PRECISIONS, Report
 from trtq.sources.planned import Source
 from trtq.store.cache_folder import entries_of_its_model
 from trtq.store.report_file import read_report, report_beside
@@ -79,7 +79,7 @@ def fingerprint(
         settings["remainder"] = "fp16"  # as the first release had it
     elif request.source is Source.MODEL and settings["remainder"] == "fp16":
         settings["narrowed"] = True
-    if precision != "int8" and given_flags(options, "min_sqnr", "metric"):
+    if precision in FLOAT_PRECISIONS and given_flags(options, "min_sqnr", "metric"):
         engine_goals = {"goals": [request.settings.min_sqnr, request.settings.metric]}
     else:
         engine_goals = {}
@@ -90,7 +90,7 @@ def fingerprint(
             "precision": precision,
             "target": target.name,
             "profile": request.profile,
-            "request": settings if precision == "int8" else None,
+            "request": None if precision in FLOAT_PRECISIONS else settings,
             "plugins": [file_digest(path) for path in options.plugins],
         }
     )

@@ -53,7 +53,7 @@ def enter_default(attempts: Attempts, usual: Prepared, candidate: Candidate) -> 
     """As without --tune: with the ladder, and an error if it cannot be built or misses a target."""
     entrant = Entrant(candidate, attempts.scratch / "default.engine")
     with withheld_warnings() as entrant.warnings:
-        entrant.shipped = attempts.build_quantized(usual, entrant.engine)
+        entrant.shipped = attempts.build_quantized(usual, candidate.precision, entrant.engine)
         entrant.accuracy = _engines_accuracy(attempts, entrant.engine, entrant.shipped.prepared)
     return entrant
 

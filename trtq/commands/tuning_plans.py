@@ -138,6 +138,8 @@ class CandidatePlans:
             return "the model's own Q/DQ decide"
         if self.options.plan is not None:
             return "--plan decides"
+        if self.options.int4:
+            return "--int4 is for size, which FP16 would give up"
         if self._mover.has_pinned_quantization:
             return "some layers are pinned, as by --include"
         if self.request.settings.remainder == "fp32":

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import along, is_constant
-from trtq.graph.ir import constant_at, given, made_by, op_of, producer
+from trtq.graph.ir import Graph, constant_at, given, made_by, op_of, producer
 from trtq.graph.layers import weight_axis
 from trtq.graph.operators import LAYER_OPS, MOVES
 from trtq.graph.protos import numpy_type
@@ -137,6 +137,13 @@ def other_format(tensor: gs.Tensor) -> str | None:
         return None
     spelling = f"{node.op.upper()} {Quantizer(node).code_type.name}"  # ModelOpt's are TRT_FP8...
     return next((name for word, name in _OTHER_FORMATS.items() if word in spelling), None)
+
+
+def formats_in(graph: Graph) -> tuple[str, ...]:
+    """Those that its DQ nodes read, the narrowest first. Other integers count as INT8."""
+    dequantizers = (node for node in graph.nodes if node.op.endswith("DequantizeLinear"))
+    found = {other_format(node.outputs[0]) or "int8" for node in dequantizers}
+    return tuple(name for name in ("fp4", "int4", "fp8", "int8") if name in found)
 
 
 def axes_needed(node: gs.Node, rank: int) -> Iterator[tuple[gs.Node, int | None]]:

@@ -118,13 +118,24 @@ class BuildOptions(QuantizeOptions, BenchOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for flag in given_flags(self, "fp8", "int4"):
+            if self.use_dla_core is not None:
+                raise InputError(
+                    f"DLA runs only FP16 and INT8, and not {flag}. Drop --useDLACore, or use "
+                    "--fp16 or --int8 --implicit."
+                )
+            if self.implicit:
+                raise InputError(
+                    f"TensorRT's calibrator makes only INT8, and not {flag}. Drop --implicit."
+                )
         steering = given_flags(self, *(n for n, each in declared(self).items() if each.steering))
         needing_int8 = [*given_flags(self, "implicit", "baseline"), *steering]
         if self.fp16:  # it is guarded too
             guarding = given_flags(self, "min_sqnr", "metric")
             needing_int8 = [flag for flag in needing_int8 if flag not in guarding]
         if needing_int8 and not self.format:
-            raise InputError(f"{needing_int8[0]} needs --int8. Add it.")
+            others = "" if self.implicit else ", --fp8 or --int4"
+            raise InputError(f"{needing_int8[0]} needs --int8{others}. Add it.")
         if steering and self.implicit:
             raise InputError(
                 f"{steering[0]} steers trtq's own quantization, which --implicit leaves to "

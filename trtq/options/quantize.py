@@ -162,7 +162,7 @@ class QuantizeOptions(DataOptions):
         False,
         BOOLEAN,
         Group.TARGET,
-        "write weights as floats behind Q and DQ, for a TensorRT that refuses INT8 constants",
+        "write weights as floats behind Q and DQ, for a TensorRT that refuses constant codes",
         affects=Affects.ENGINE,
         steering=True,
     )

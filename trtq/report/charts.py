@@ -7,13 +7,20 @@ import math
 from collections.abc import Sequence
 
 from trtq.report.wording import plain
-from trtq.results import Layer, LayerTime, Range
+from trtq.results import FLOAT_PRECISIONS, Layer, LayerTime, Range
 
 _BINS = 64
 
 
 def escape(text: object) -> str:
     return html.escape(plain(text))
+
+
+def _style(precision: str | None) -> str:
+    """Every quantized format has the colour of the class `int8`."""
+    if precision is None:
+        return "other"
+    return "float" if precision in FLOAT_PRECISIONS else "int8"
 
 
 def sensitivity_chart(layers: Sequence[Layer], title: str) -> str:
@@ -37,7 +44,7 @@ def sensitivity_chart(layers: Sequence[Layer], title: str) -> str:
     for index, (layer, value) in enumerate(zip(layers, values, strict=True)):
         y = min(level(value), top + height - 1)
         parts.append(
-            f'<rect class="{"int8" if layer.precision == "int8" else "float"}" '
+            f'<rect class="{_style(layer.precision)}" '
             f'x="{left + step * (index + 0.5) - bar / 2:.2f}" y="{y:.1f}" width="{bar:.2f}" '
             f'height="{top + height - y:.1f}"><title>{escape(layer.name)}: {value:.1f} dB</title>'
             "</rect>"
@@ -63,7 +70,7 @@ def layer_time_chart(layers: Sequence[LayerTime]) -> str:
     bar = min(step * 0.8, 40) if step > 3 else step
     for index, layer in enumerate(layers):
         tall = max(height * layer.median_ms / (longest or 1), 1)
-        style = {None: "other", "int8": "int8"}.get(layer.precision, "float")
+        style = _style(layer.precision)
         name = escape(", ".join(layer.nodes) or layer.name)
         parts.append(
             f'<rect class="{style}" x="{left + step * (index + 0.5) - bar / 2:.2f}" '

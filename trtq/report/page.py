@@ -13,7 +13,16 @@ from trtq.report.charts import escape, histogram, layer_time_chart, sensitivity_
 from trtq.report.layer_times import TIME_COLUMNS, layer_notes, slowest_first, time_cells
 from trtq.report.tables import output_rows, timing_rows, timing_title
 from trtq.report.tuning import tuning_rows
-from trtq.results import Comparison, Layer, Range, Report, Timing, Tuning
+from trtq.results import (
+    FLOAT_PRECISIONS,
+    Comparison,
+    Layer,
+    LayerTime,
+    Range,
+    Report,
+    Timing,
+    Tuning,
+)
 from trtq.version import __version__
 
 _WORST_SHOWN = 10
@@ -92,11 +101,14 @@ def _verdict(result: Report | Comparison) -> str:
     if isinstance(result, Report) and result.calibration:
         precisions = [layer.precision for layer in result.layers]
         layers = wording.counted(len(precisions), "layer")
-        for name in sorted(set(precisions) - {"fp16", "fp32"}) or ["int8"]:
+        for name in wording.formats_of(result):
             details.append(f"{precisions.count(name):,} of {layers} in {name.upper()}.")
-        if result.engine and result.engine.int8_mac_share is not None:
-            share = wording.percent(result.engine.int8_mac_share)
-            details.append(f"{share} of the multiply-accumulates compiled to INT8.")
+        for name, share in (wording.compiled_shares(result) or {}).items():
+            details.append(
+                f"{wording.percent(share)} of the multiply-accumulates compiled to {name.upper()}."
+            )
+        if saving := wording.weight_saving(result):
+            details.append(f"The weights take {saving}.")
     warnings = "".join(f"<li>Warning: {escape(text)}</li>" for text in result.warnings)
     return (
         f'<section class="verdict {style}"><strong>{escape(sentence)}</strong>'
@@ -109,7 +121,7 @@ def _facts(result: Report | Comparison) -> str:
     items = []
     for label, text in rows:
         if label:
-            items.append(f"<dt>{label}</dt>")
+            items.append(f"<dt>{escape(label)}</dt>")
         items.append(f"<dd>{escape(text)}</dd>")
     return f"<dl>{''.join(items)}</dl>"
 
@@ -171,7 +183,7 @@ def _layer_times(timing: Timing, title: str) -> str:
         return ""
     rows = [
         (
-            "" if layer.precision in (None, "int8") else "float",
+            "float" if layer.precision in FLOAT_PRECISIONS else "",
             (", ".join(layer.nodes) or "-", layer.name, *time_cells(layer)),
         )
         for layer in slowest_first(timing)
@@ -184,16 +196,18 @@ def _layer_times(timing: Timing, title: str) -> str:
             f"<details><summary>{wording.counted(len(rest), 'more layer')}</summary>"
             f"{_table(header, styles, rest)}</details>"
         )
-    legend = (
-        'Convolutions and matrix products are <b class="int8">in INT8</b> or '
-        '<b class="float">in another format</b>; the rest is grey.'
-    )
+    legend = f"Convolutions and matrix products are {_legend(timing.layers)}; the rest is grey."
     note = f"{escape(' '.join(layer_notes(timing)))} {legend}"
     return _section(escape(f"Time by layer: {title}"), note, body)
 
 
+def _legend(layers: Sequence[Layer | LayerTime]) -> str:
+    names, floats = escape(wording.format_names(layers)), '<b class="float">in float</b>'
+    return f'<b class="int8">in {names}</b> or {floats}' if names else floats
+
+
 def _row_style(layer: Layer) -> str:
-    return "" if {layer.precision, layer.compiled or "int8"} == {"int8"} else "float"
+    return "float" if {layer.precision, layer.compiled} & set(FLOAT_PRECISIONS) else ""
 
 
 def _sensitivity(result: Report | Comparison) -> str:
@@ -205,8 +219,8 @@ def _sensitivity(result: Report | Comparison) -> str:
     rows = [(_row_style(x), (x.name, x.op, x.precision.upper(), f"{x.sqnr_db:.1f}")) for x in worst]
     return _section(
         "Sensitivity by layer",
-        "The outputs' SQNR if that layer alone were INT8. Taller bars do more harm. Layers are "
-        '<b class="int8">in INT8</b> or <b class="float">kept in float</b>.',
+        "The outputs' SQNR if that layer alone were quantized. Taller bars do more harm. Layers "
+        f"are {_legend(layers)}.",
         sensitivity_chart(layers, f"{wording.counted(len(layers), 'layer')}, {order}")
         + _table(
             ("Most sensitive", "Operator", "Precision", "SQNR dB"),
@@ -270,5 +284,6 @@ def _layers(layers: Sequence[Layer]) -> str:
     note = "Work is the layer's share of the multiply-accumulates."
     floats = list(filter(_row_style, layers))
     few = 0 < len(floats) < len(layers) / 2 and len(layers) > 30
-    exceptions = _section("Layers not in INT8", note, table(floats)) if few else ""
+    heading = escape(f"Layers not in {wording.format_names(layers)}")
+    exceptions = _section(heading, note, table(floats)) if few else ""
     return exceptions + _section("All layers", note, table(layers))

@@ -8,7 +8,7 @@ from typing import Protocol
 from trtq.report.layer_times import TIME_COLUMNS, layer_notes, slowest_first, time_cells
 from trtq.report.shape_lines import describe_shapes
 from trtq.report.terminal import format_facts
-from trtq.report.wording import comparison_facts, counted, percent, plain
+from trtq.report.wording import comparison_facts, counted, format_names, percent, plain
 from trtq.results import Accuracy, CacheEntry, Comparison, Finding, LayerTime, Timing
 
 _OUTPUT_COLUMNS = ("Output", "SQNR dB", "Cosine", "Largest error", "Top-1 agreement")
@@ -64,7 +64,11 @@ def format_comparison(comparison: Comparison) -> str:
         if layer.sqnr_db is not None
     ]
     if ranked:
-        header = ("Most sensitive layers", "Operator", "SQNR dB, alone in INT8")
+        header = (
+            "Most sensitive layers",
+            "Operator",
+            f"SQNR dB, alone in {format_names(comparison.layers)}",
+        )
         more = len(ranked) - _LAYERS_SHOWN
         parts.append(_table([header, *ranked[:_LAYERS_SHOWN]]))
         if more > 0:

@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtq.releases.formats import SUPPORT
 from trtq.report.tuning import tuning_rows
-from trtq.report.wording import facts, plain, profiles_of
+from trtq.report.wording import facts, formats_of, plain, profiles_of
 from trtq.results import Report, Tuning
 from trtq.shapes import format_shapes, with_wildcards
 from trtq.signature import ENDS, shapes_at
@@ -41,11 +42,11 @@ def format_next_step(
     plugins: Sequence[str] = (),
     sparsity: str = "disable",
 ) -> str:
-    """Which JetPacks take the quantized model, and the trtexec command that builds it."""
+    """What takes the quantized model, and the trtexec command that builds it."""
     model = report.output or report.model
     command = ["trtexec", f"--onnx={model}", f"--saveEngine={Path(model).with_suffix('.engine')}"]
     target = find_target(report.target)
-    note = _who_takes_it(target)
+    note = _who_takes_it(target, formats_of(report))
     if target.releases.rtx:
         command[0] = "tensorrt_rtx"  # its trtexec, which knows only strong typing
     elif not target.strongly_typed:
@@ -83,7 +84,16 @@ def _shape_flags(report: Report, target: Target) -> list[str]:
     return flags
 
 
-def _who_takes_it(target: Target) -> str:
+def _who_takes_it(target: Target, formats: Sequence[str]) -> str:
+    needs = [
+        f"{name.upper()} takes {support.releases} or TensorRT-RTX, on {support.cards}."
+        for name, support in SUPPORT.items()
+        if name in formats and support.lowest_capability
+    ]
+    if needs and target is not DEFAULT_TARGET:
+        needs.insert(0, f"This model is for {target.title}.")
+    if needs:
+        return "\n".join(needs)
     if target is DEFAULT_TARGET:
         return "JetPack 5 and 6.0 have TensorRT 8 and need --target trt8; 6.1 and later take this."
     if target is TRT8:

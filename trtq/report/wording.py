@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from trtq.interface import Interface
 from trtq.report.shape_lines import profile_lines
 from trtq.report.tuning import tuning_facts
 from trtq.results import (
+    FLOAT_PRECISIONS,
     Accuracy,
     Agreement,
     Calibration,
     Comparison,
     EngineInfo,
     Fallback,
+    Layer,
+    LayerTime,
     Report,
     Timing,
 )
@@ -49,6 +53,30 @@ def is_uncalibrated(report: Report) -> bool:
     return report.calibration is not None and report.calibration.source == "synthetic"
 
 
+def formats_of(report: Report) -> list[str]:
+    """The quantized formats of its layers, the commonest first. With none, the one asked for."""
+    counts = Counter(x.precision for x in report.layers if x.precision not in FLOAT_PRECISIONS)
+    if counts:
+        return [name for name, _ in counts.most_common()]
+    if report.calibration:
+        return report.calibration.format.split("+")[:1]
+    is_quantized = report.engine and report.engine.precision not in FLOAT_PRECISIONS
+    return [report.engine.precision] if report.engine and is_quantized else []
+
+
+def format_names(layers: Iterable[Layer | LayerTime]) -> str:
+    """Those that the quantized ones of `layers` have, as "FP8 or INT8"."""
+    names = {x.precision for x in layers if x.precision} - set(FLOAT_PRECISIONS)
+    return " or ".join(sorted(name.upper() for name in names))
+
+
+def compiled_shares(report: Report) -> dict[str, float] | None:
+    """Of each format that was planned or compiled. None if they are not known."""
+    if report.engine is None or report.engine.shares is None:
+        return None
+    return dict.fromkeys(formats_of(report), 0.0) | report.engine.shares
+
+
 def facts(report: Report) -> list[tuple[str, str]]:
     """Labelled lines. An empty label continues the line before."""
     rows = [("Model", report.model)]
@@ -64,27 +92,29 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.fallback:
         rows.append(("Fallback", f"{fallback_phrase(report.fallback)}, or TensorRT refuses it"))
     engine = report.engine
-    if engine and engine.precision == "int8":
-        rows.append(("INT8 share", _share(engine)))
-    elif report.planned_mac_share is not None:
-        share = percent(report.planned_mac_share)
-        rows.append(("INT8 share", f"{share} of multiply-accumulates, as planned"))
+    rows += _shares(report) + _weights(report)
     if calibration or report.accuracy.sqnr_db is not None:
         rows += _accuracy(report.accuracy)
     rows += _interface(report.interface)
     rows += _profiles(report)
     if engine:
-        rows += [("Backend", _backend(engine)), *_speed(report, engine)]
+        rows.append(("Backend", _backend(engine)))
+        if engine.cards:
+            rows.append(("Runs on", engine.cards))
+        rows += _speed(report, engine)
     if report.tuning:
         rows += tuning_facts(report.tuning)
     if calibration and calibration.cache_entry:
-        rows.append(("Cache", calibration.cache_entry))
+        rows.append(("Cache", _sized(calibration.cache_entry, calibration.cache_entry_bytes)))
     if report.output and report.output != (calibration and calibration.cache_entry):
-        size = "" if report.output_bytes is None else f" ({file_size(report.output_bytes)})"
-        rows.append(("Output", report.output + size))
+        rows.append(("Output", _sized(report.output, report.output_bytes)))
     if report.triton_plan:
         rows.append(("Triton", report.triton_plan))
     return rows
+
+
+def _sized(path: str, size: int | None) -> str:
+    return path if size is None else f"{path} ({file_size(size)})"
 
 
 def _interface(interface: Interface) -> list[tuple[str, str]]:
@@ -183,16 +213,15 @@ def _layers(report: Report) -> list[tuple[str, str]]:
     if not report.layers:
         return []
     precisions = [layer.precision for layer in report.layers]
-    quantized = set(precisions) - {"fp16", "fp32"}
-    lead = max(sorted(quantized or set(precisions)), key=precisions.count)
-    if report.calibration and ("int8" in quantized or not quantized):
-        lead = "int8"
+    formats = formats_of(report) or [max(sorted(set(precisions)), key=precisions.count)]
+    lead, *others = formats
     text = f"{precisions.count(lead)} of {len(precisions)} in {lead.upper()}"
-    for name in sorted(set(precisions) - {lead}):
+    for name in (*others, *sorted(set(precisions) - set(formats))):
         text += f", {precisions.count(name)} in {name.upper()}"
-    floated = sum(x.precision == "int8" and x.compiled not in (None, "int8") for x in report.layers)
-    if floated:
-        text += f" as planned; the compiler kept {floated} of the INT8 ones in float"
+    quantized = (x for x in report.layers if x.precision not in FLOAT_PRECISIONS)
+    if floated := [x for x in quantized if x.compiled in FLOAT_PRECISIONS]:
+        names = format_names(floated)
+        text += f" as planned; the compiler kept {len(floated)} of the {names} ones in float"
     rows = [("Layers", text)]
     if spared := [layer.name for layer in report.layers if layer.spared]:
         rows.append(("Spared", _names(spared)))
@@ -211,10 +240,45 @@ def fallback_phrase(fallback: Fallback) -> str:
     return " and ".join(changes) or "the usual form"
 
 
-def _share(engine: EngineInfo) -> str:
-    if engine.int8_mac_share is None:
-        return "unknown: the compiler's layer list could not be read"
-    return f"{percent(engine.int8_mac_share)} of multiply-accumulates, by the compiler's layer list"
+def _shares(report: Report) -> list[tuple[str, str]]:
+    if report.engine and report.engine.precision not in FLOAT_PRECISIONS:
+        shares, basis = compiled_shares(report), "by the compiler's layer list"
+    elif report.planned_mac_share is not None:
+        shares, basis = _planned_shares(report, report.planned_mac_share), "as planned"
+    else:
+        return []
+    if shares is None:
+        label = f"{formats_of(report)[0].upper()} share"
+        return [(label, "unknown: the compiler's layer list could not be read")]
+    return [
+        (f"{name.upper()} share", f"{percent(share)} of multiply-accumulates, {basis}")
+        for name, share in shares.items()
+    ]
+
+
+def _planned_shares(report: Report, of_all: float) -> dict[str, float]:
+    formats = formats_of(report)
+    if len(formats) == 1:
+        return {formats[0]: of_all}
+    work = {
+        name: sum(x.macs or 0 for x in report.layers if x.precision == name) for name in formats
+    }
+    return {name: of_all * macs / (sum(work.values()) or 1) for name, macs in work.items()}
+
+
+def weight_saving(report: Report) -> str | None:
+    """For INT4, whose arithmetic stays float, so that size is all that it is known to gain."""
+    before, after = report.model_weight_bytes, report.weight_bytes
+    if "int4" not in formats_of(report) or not before or not after:
+        return None
+    if round(before / after, 1) <= 1:
+        return file_size(after)
+    return f"{file_size(after)}, from {file_size(before)}: {before / after:.1f}x smaller"
+
+
+def _weights(report: Report) -> list[tuple[str, str]]:
+    saving = weight_saving(report)
+    return [("Weights", saving)] if saving else []
 
 
 def _profiles(report: Report) -> list[tuple[str, str]]:
@@ -255,14 +319,26 @@ def _speed(report: Report, engine: EngineInfo) -> list[tuple[str, str]]:
     against = f"FP16 takes {report.baseline.median_ms:.3f} ms"
     if not report.baseline.stable:
         against += ", unstable"
+    name, sizes = engine.precision.upper(), _against_the_baselines_size(report)
     if gain > 1:
-        return [*rows, ("Baseline", f"INT8 is {gain:.2f}x as fast: {against}")]
-    rows.append(("Baseline", f"INT8 is not faster ({gain:.2f}x): {against}"))
+        return [*rows, ("Baseline", f"{name} is {gain:.2f}x as fast: {against}"), *sizes]
+    rows += [("Baseline", f"{name} is not faster ({gain:.2f}x): {against}"), *sizes]
+    if engine.precision == "int4":
+        return [*rows, ("", "INT4 is for size: its arithmetic stays float")]
     costly = sorted(report.layers, key=lambda layer: -(layer.macs or 0))
-    if floats := [layer.name for layer in costly if (layer.compiled or layer.precision) != "int8"]:
+    if floats := [x.name for x in costly if (x.compiled or x.precision) in FLOAT_PRECISIONS]:
         rows.append(("", f"stayed float: {_names(floats)}"))
     if engine.reformatted:
         rows.append(("", f"reformatted: {_names(engine.reformatted)}"))
     if not floats and not engine.reformatted:
         rows.append(("", "no layer stayed float or was reformatted; try a larger batch"))
     return rows
+
+
+def _against_the_baselines_size(report: Report) -> list[tuple[str, str]]:
+    ours, theirs = report.output_bytes, report.baseline_bytes
+    if not ours or not theirs:
+        return []
+    ratio = round(theirs / ours, 2)
+    verdict = f"{ratio:.2f}x smaller" if ratio > 1 else "no smaller"
+    return [("", f"the engine is {verdict}: {file_size(ours)}, and FP16 {file_size(theirs)}")]

@@ -25,7 +25,9 @@ def has_rest(twin: Graph, own: Plan, settings: PlanSettings) -> bool:
     """Whether samples are to quantize more than the model's `own` plan does."""
     rest = _float_layers(twin, own)
     left = sum(own.layers[name].macs or 1 for name in rest)
-    done = sum(own.layers[name].macs or 1 for name in own.quantized_layers)
+    done = sum(
+        each.macs or 1 for each in own.layers.values() if each.is_quantized or each.kept_format
+    )
     return bool(settings.include) or (bool(rest) and left >= _LEAST_REST * (left + done))
 
 

@@ -20,6 +20,7 @@ from trtq.graph.ir import Graph, is_real
 from trtq.graph.source import ModelSource
 from trtq.normalize.load import load_as_is
 from trtq.normalize.name_nodes import name_nodes
+from trtq.options import QuantizeOptions, given_flags
 from trtq.ort.survey import tensor_shapes
 from trtq.plan.overrides import allowed_residuals, starting_decisions
 from trtq.plan.placement import quantized_edges, range_source, residual_adds, scale_groups
@@ -37,6 +38,14 @@ _LEAST_KNOWN = 0.6  # of a table's names; exporters' numbered names match in par
 _NO_ENTRY = "the text cache has no scale for its input"
 _NAMES_SHOWN = 20
 _CLIPPED = 2.0  # a typical peak over the range that entropy calibration chooses
+
+
+def require_int8(subject: str, options: QuantizeOptions) -> None:
+    for flag in given_flags(options, "fp8", "int4"):
+        raise InputError(
+            f"{subject}: TensorRT's text cache holds INT8 scales only, so it does not serve "
+            f"{flag}. Use samples and trtq's own cache, or --int8 alone."
+        )
 
 
 def plan_from_table(

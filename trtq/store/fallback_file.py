@@ -1,6 +1,6 @@
 """The fallback with which a model built, remembered in `calib_cache/fallbacks/`.
 
-There is one small file for each model, TensorRT version and GPU, so that they merge in git.
+There is one small file for each model, format, TensorRT version and GPU, so that they merge in git.
 """
 
 from __future__ import annotations
@@ -25,6 +25,13 @@ class BuildKey:
     model: str  # its digest
     tensorrt: str
     gpu: str | None
+    number_format: str = "int8"
+
+    @property
+    def parts(self) -> list[str | None]:
+        """What names a file. INT8's names are those from before there were other formats."""
+        other = [] if self.number_format == BuildKey.number_format else [self.number_format]
+        return [self.model, self.tensorrt, self.gpu, *other]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +42,7 @@ class _StoredFallback:
 
 
 def fallback_path(folder: Path, key: BuildKey) -> Path:
-    digest = hashlib.sha256(json.dumps([key.model, key.tensorrt, key.gpu]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps(key.parts).encode()).hexdigest()
     return folder / "fallbacks" / f"{digest[:20]}.json"
 
 

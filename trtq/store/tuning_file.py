@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from trtq import files
@@ -37,7 +37,7 @@ class StoredTuning:
 
 
 def tuning_path(folder: Path, key: BuildKey, question: str) -> Path:
-    digest = hashlib.sha256(json.dumps([*astuple(key), question]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([*key.parts, question]).encode()).hexdigest()
     return folder / _FOLDER / f"{digest[:20]}.json"
 
 

@@ -12,12 +12,12 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtq.errors import InputError, MachineError
+from trtq.errors import BuildError, InputError, MachineError
 from trtq.options import BuildOptions, given_flags
 from trtq.targets import Target, installed_target
 from trtq.tensorrt import cuda, remedies
@@ -272,6 +272,21 @@ def make_portable(trt: Any, backend: Backend, parser: Any) -> None:
     """Before 10, InstanceNormalization is a plugin, which compatible engines cannot hold."""
     if backend._before(10):
         parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+
+
+def name_capabilities(trt: Any, config: Any, wanted: Iterable[Sequence[int]]) -> list[str]:
+    """Have TensorRT-RTX build for those of `wanted` that it knows. Returns them, as "8.9"."""
+    members = trt.ComputeCapability.__members__
+    names = {f"{major}.{minor}": f"SM{major}{minor}" for major, minor in wanted}
+    known = {number: members[name] for number, name in names.items() if name in members}
+    config.num_compute_capabilities = len(known)
+    for index, (number, capability) in enumerate(known.items()):
+        if not config.set_compute_capability(capability, index):
+            raise BuildError(
+                f"TensorRT-RTX refuses to build for compute capability {number}.\n"
+                "Try a later version, or mainline TensorRT on the GPU that the engine is for."
+            )
+    return list(known)
 
 
 def layer_metadata(backend: Backend, layer: Any) -> str:

@@ -25,6 +25,7 @@ class Driver:
     gpu: str | None = None
     problem: str | None = None
     cuda_version: str | None = None
+    capability: tuple[int, int] | None = None  # the GPU's
 
     @property
     def cuda_major(self) -> int | None:
@@ -65,7 +66,7 @@ def ask_driver() -> Driver:
         why = "sees no device" if status == _NO_DEVICE else f"fails with CUDA error {status}"
         return Driver(problem=f"no GPU (the driver {why})", cuda_version=version)
     gpu = f"{name.value.decode(errors='replace')} (sm_{major.value}{minor.value})"
-    return Driver(gpu=gpu, cuda_version=version)
+    return Driver(gpu=gpu, cuda_version=version, capability=(major.value, minor.value))
 
 
 def gpu_name() -> str | None:

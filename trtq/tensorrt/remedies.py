@@ -6,6 +6,7 @@ cannot run, or to pip for the TensorRT of a Jetson.
 
 from __future__ import annotations
 
+from trtq.releases.span import Release, spelled
 from trtq.tensorrt import cuda, jetson, wheels
 
 _FROM_JETPACK = (
@@ -34,11 +35,13 @@ def reinstall(backend: str, driver: cuda.Driver) -> str:
     return install(backend, driver, "<11" if was_10 else "")
 
 
-def upgrade(driver: cuda.Driver) -> str:
-    """For a mainline TensorRT that is too old."""
+def upgrade(driver: cuda.Driver, least: Release | None = None) -> str:
+    """For a mainline TensorRT that is too old for trtq, or for what takes the release `least`."""
+    if jetson.is_jetson() and least:
+        return f"flash a JetPack that has TensorRT {spelled(least)} or later"
     if jetson.is_jetson():
         return "flash JetPack 6 or later"
-    return install("tensorrt", driver, ">=10")
+    return install("tensorrt", driver, f">={spelled(least)}" if least else ">=10")
 
 
 def install_calibrator(driver: cuda.Driver) -> str:

@@ -15,9 +15,11 @@ from trtq.errors import BuildError, InputError
 from trtq.files import temporary_folder
 from trtq.options import BuildOptions
 from trtq.progress import Progress, log, track
+from trtq.results import FLOAT_PRECISIONS
 from trtq.signature import Profile, ShapeRange
-from trtq.tensorrt import compat
-from trtq.tensorrt.build.kernels import int8_share
+from trtq.tensorrt import compat, cuda
+from trtq.tensorrt.build.capabilities import capabilities_to_name
+from trtq.tensorrt.build.kernels import mac_share
 from trtq.tensorrt.build.monitor import BUILDING
 from trtq.tensorrt.build.order import BuildOrder
 from trtq.tensorrt.child import ChildDied, call_in_child
@@ -56,7 +58,8 @@ class BuildRequest:
     backend: Backend
     profiles: tuple[Profile, ...]  # of the dynamic inputs
     options: BuildOptions
-    precision: str  # `int8`, `fp16` or `fp32`
+    precision: str  # `fp16`, `fp32`, or a quantized format
+    formats: tuple[str, ...] = ()  # that the model's Q/DQ have
     fp32_nodes: tuple[str, ...] = ()  # pinned when the build is weakly typed
     calibration: ImplicitCalibration | None = None
     timing_cache: Path | None = None
@@ -73,14 +76,19 @@ class BuildRequest:
 class Compiled:
     """What the compiler made of the model. Keys are ONNX node names.
 
-    MACs are at the first profile's opt shapes. A layer counts as INT8 if it is in any profile.
+    MACs are at the first profile's opt shapes. A layer is quantized if it is in any profile.
     """
 
-    int8_mac_share: float | None
+    mac_share: dict[str, float] | None
     precisions: dict[str, str]
     macs: dict[str, int]
     reformatted: tuple[str, ...]
     warnings: tuple[str, ...]
+    capabilities: tuple[str, ...] = ()  # that TensorRT-RTX was told to build for
+
+    @property
+    def int8_mac_share(self) -> float | None:
+        return None if self.mac_share is None else self.mac_share.get("int8", 0.0)
 
 
 def check_request(backend: Backend, options: BuildOptions) -> None:
@@ -148,7 +156,11 @@ def _build_order(request: BuildRequest) -> BuildOrder:
     options, precision = request.options, request.precision
     order = _parse_order(request.onnx, request.backend, options)
     weak = not order.strongly_typed or request.calibration is not None
-    half = precision == "fp16" or (precision == "int8" and options.remainder != "fp32")
+    is_quantized = precision not in FLOAT_PRECISIONS
+    half = precision == "fp16" or (is_quantized and options.remainder != "fp32")
+    capabilities = []
+    if request.backend.name == "rtx":
+        capabilities = capabilities_to_name(request.formats, cuda.ask_driver().capability)
     cached = request.timing_cache is not None and request.backend.has_timing_cache
     return replace(
         order,
@@ -157,12 +169,13 @@ def _build_order(request: BuildRequest) -> BuildOrder:
         profiles=tuple(map(_plain, request.profiles)),
         shape_values=_plain(request.shape_values),
         strongly_typed=not weak,
-        int8_flag=weak and precision == "int8",
+        int8_flag=weak and is_quantized,  # the other formats are always strongly typed
         fp16_flag=weak and half,
         sparse_weights=options.sparsity == "enable",
         fp32_nodes=request.fp32_nodes if weak and precision != "fp32" else (),
         workspace_bytes=None if options.workspace is None else int(options.workspace * 2**20),
         optimization_level=options.builder_optimization_level,
+        capabilities=tuple(capabilities),
         dla_core=options.use_dla_core,
         gpu_fallback=options.allow_gpu_fallback,
         timing_cache=str(request.timing_cache) if cached else None,
@@ -253,28 +266,33 @@ def _compiled(request: BuildRequest, seen: Mapping[str, Any], warnings: list[str
         counted = {node: count for node, count in counted.items() if not node.startswith(_UNNAMED)}
     counted |= dict.fromkeys(request.idle_nodes & counted.keys(), 0)
     macs = _completed(counted, request.sampled_macs)
+    capabilities = tuple(seen.get("capabilities", ()))
+    subject = "quantized" if request.precision in FLOAT_PRECISIONS else request.precision.upper()
     if "layers" not in seen:
         warnings.append(
-            "the engine was built, but the compiler's layer list could not be read, so its INT8 "
-            f"share is unknown: {seen['unreadable']}"
+            "the engine was built, but the compiler's layer list could not be read, so its "
+            f"{subject} share is unknown: {seen['unreadable']}"
         )
-        return Compiled(None, {}, macs, (), tuple(warnings))
+        return Compiled(None, {}, macs, (), tuple(warnings), capabilities)
     precisions, reformatted = seen["layers"]
     macs = {  # the products inside an LSTM or a GRU belong to no layer of the model
         node: count
         for node, count in macs.items()
         if node in precisions or not node.startswith(_UNNAMED)
     }
-    known = dict.fromkeys(request.other_macs, "float") | precisions  # no Q/DQ is planned on those
-    share = int8_share(macs, known)
+    known = dict.fromkeys(request.other_macs, "fp32") | precisions  # no Q/DQ is planned on those
+    share = mac_share(macs, known)
     if share is None and any(macs.values()):
         hidden = [node for node in macs if node not in known]
         warnings.append(
-            f"the INT8 share is unknown: the compiler's layer list does not show {_some(hidden)}."
+            f"the {subject} share is unknown: the compiler's layer list does not show "
+            f"{_some(hidden)}."
         )
     elif uncounted := [node for node in counted if node not in macs]:
-        warnings.append(f"the INT8 share leaves out {_some(uncounted)}, whose work is not known.")
-    return Compiled(share, precisions, macs, tuple(reformatted), tuple(warnings))
+        warnings.append(
+            f"the {subject} share leaves out {_some(uncounted)}, whose work is not known."
+        )
+    return Compiled(share, precisions, macs, tuple(reformatted), tuple(warnings), capabilities)
 
 
 def _completed(counted: Mapping[str, int | None], sampled: Mapping[str, int]) -> dict[str, int]:

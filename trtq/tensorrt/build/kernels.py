@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from trtq.results import FLOAT_PRECISIONS
 
 _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\s*\[ONNX Layer|\s*$)", re.DOTALL)
 _NOTE = " | "
@@ -23,12 +26,14 @@ _TYPES = (  # "Half", and 8.x's "Channel major FP16 format where channel % 8 == 
     ("int8", re.compile(r"\bint8\b", re.IGNORECASE)),
     ("fp8", re.compile(r"\bfp8\b", re.IGNORECASE)),
     ("int4", re.compile(r"\bint4\b", re.IGNORECASE)),
+    ("fp4", re.compile(r"\bfp4(e2m1)?\b", re.IGNORECASE)),
     ("fp16", re.compile(r"\b(half|fp16)\b", re.IGNORECASE)),
     ("fp32", re.compile(r"\b(float|fp32)\b", re.IGNORECASE)),
 )
 _INT8_TACTIC = re.compile(r"(^|_)(i8(i8|i32|f16|f32)|int8|i88(16|32))")
+_FP8_TACTIC = re.compile(r"(^|_)e4m3(e4m3|f16|bf16|f32)")
 _MULTIPLYING = re.compile(r"conv|correlation|gemm|matrixmultiply|fullyconnected|attention")
-_FUSED = ("fusion", "runtime_fusion")  # these may read INT8 and still multiply in float
+_FUSED = ("fusion", "runtime_fusion")  # these may read INT8 or FP8 and still multiply in float
 _GENERATED = ("kgen", "pointwise", "pointwisev2")
 _HOST = re.compile(
     r"LayerType: (shape_call|signal|wait|NoOp|TrainStation|DeviceToShapeHost|ShapeHostToDevice),"
@@ -53,7 +58,11 @@ class Kernel:
 
     @property
     def multiplies(self) -> bool:
-        return bool(_MULTIPLYING.search(self.kind)) or "_mha" in self.tactic or self.kind in _FUSED
+        if _MULTIPLYING.search(self.kind) or "_mha" in self.tactic or self.kind in _FUSED:
+            return True
+        # One row by INT4 weights is a generated kernel. One with no input only expands them.
+        has_float_input = any(precision != "int4" for _, precision in self.inputs)
+        return self.kind in _GENERATED and has_float_input and "int4" in (self.constants or ())
 
     @property
     def converts(self) -> bool:
@@ -68,18 +77,19 @@ class Kernel:
         if self.multiplies:
             if _INT8_TACTIC.search(self.tactic):
                 return "int8"
+            if self.kind not in _FUSED and operands.count("fp4") >= 2:
+                return "fp4"  # its two FP8 operands are scales
+            if _FP8_TACTIC.search(self.tactic):
+                return "fp8"
             if self.weights:
                 return self.weights
             if "int4" in operands:  # a format for weights alone
                 return "int4"
-            if self.kind not in _FUSED and operands.count("fp8") >= 2:
-                return "fp8"
-            if self.kind not in _FUSED and (
-                operands.count("int8") >= 2 or (self.constants is None and set(inputs) == {"int8"})
-            ):
-                return "int8"
+            for name in () if self.kind in _FUSED else ("fp8", "int8"):
+                if operands.count(name) >= 2 or (self.constants is None and set(inputs) == {name}):
+                    return name
         types = (*operands, *(precision for _, precision in self.outputs))
-        return next((precision for precision in types if precision in ("fp16", "fp32")), None)
+        return next((precision for precision in types if precision in FLOAT_PRECISIONS), None)
 
 
 def nodes_in(metadata: str, known: Collection[str] = ()) -> list[str]:
@@ -138,7 +148,7 @@ def node_precisions(kernels: Sequence[Kernel], nodes: Collection[str]) -> dict[s
     for kernel in (kernel for kernel in kernels if kernel.multiplies):
         for node in _nodes_of(kernel, nodes):
             multiplied.add(node)
-            if kernel.precision and found.get(node) != "int8":
+            if kernel.precision and found.get(node) in (None, *FLOAT_PRECISIONS):
                 found[node] = kernel.precision
     for kernel in (kernel for kernel in kernels if kernel.kind in _GENERATED):
         for node in _nodes_of(kernel, nodes):
@@ -147,13 +157,20 @@ def node_precisions(kernels: Sequence[Kernel], nodes: Collection[str]) -> dict[s
     return {node: found[node] for node in nodes if node in found}
 
 
-def int8_share(macs: Mapping[str, int], precisions: Mapping[str, str]) -> float | None:
-    """None if there is nothing to share, or more than a sliver of it is of unknown precision."""
+def mac_share(macs: Mapping[str, int], precisions: Mapping[str, str]) -> dict[str, float] | None:
+    """Of each quantized format that does any of the work.
+
+    None if there is nothing to share, or more than a sliver of it is of unknown precision.
+    """
     total = sum(macs.values())
     unknown = sum(count for node, count in macs.items() if node not in precisions)
     if not total or unknown > _MOST_UNKNOWN * total:
         return None
-    return sum(count for node, count in macs.items() if precisions.get(node) == "int8") / total
+    work: Counter[str] = Counter()
+    for node, count in macs.items():
+        if count and precisions.get(node) not in (None, *FLOAT_PRECISIONS):
+            work[precisions[node]] += count
+    return {name: count / total for name, count in work.most_common()}
 
 
 def reformatted_nodes(kernels: Sequence[Kernel], nodes: Collection[str]) -> tuple[str, ...]:

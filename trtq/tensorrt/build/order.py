@@ -29,6 +29,7 @@ class BuildOrder:
     fp32_nodes: tuple[str, ...] = ()
     workspace_bytes: int | None = None
     optimization_level: int | None = None
+    capabilities: tuple[tuple[int, int], ...] = ()  # for TensorRT-RTX; none leaves it the choice
     dla_core: int | None = None
     gpu_fallback: bool = False
     timing_cache: str | None = None

@@ -189,6 +189,8 @@ class _Build:
         )(self._builder, self._network)
         if order.dla_core is not None:
             config.DLA_core = order.dla_core
+        if order.capabilities:
+            self._send("capabilities", compat.name_capabilities(trt, config, order.capabilities))
         return config
 
     def _attach_calibrator(self, config: Any) -> Any:

@@ -1,0 +1,9 @@
+"""Another GPU than the test driver's, whose compute capability is 8.6."""
+
+from trtq.tensorrt import cuda
+
+
+def install_gpu(capability):
+    """For a test on the doubles, which has a process of its own."""
+    name = f"Card (sm_{capability[0]}{capability[1]})"
+    cuda.ask_driver = lambda: cuda.Driver(gpu=name, cuda_version="13.0", capability=capability)
