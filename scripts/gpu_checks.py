@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,12 @@ from onnx import TensorProto, helper, numpy_helper
 import trtq
 from trtq.graph.source import open_model
 from trtq.options import DataOptions
+from trtq.releases.formats import SUPPORT
 from trtq.report.tuning import tuning_rows
 from trtq.results import Outcome
 from trtq.samples.loading import open_samples
 from trtq.shapes import format_shapes
-from trtq.signature import Array
+from trtq.signature import Array, Feed
 from trtq.store.report_file import read_report, report_beside
 from trtq.store.table import read_table
 from trtq.tensorrt import compat, cuda
@@ -118,21 +119,8 @@ def implicit() -> str:
 
 def engine() -> str:
     report = _build_example()
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(QUANTIZED, options, ["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    signal = noise = 0.0
-    with (
-        trtq.Engine(ENGINE) as loaded,
-        open_samples(IMAGES, open_model(MODEL).inputs, DataOptions()) as samples,
-    ):
-        for feed in samples:
-            outputs = loaded(feed)
-            for name, simulated in zip(names, session.run(None, feed), strict=True):
-                signal += np.square(simulated, dtype=np.float64).sum()
-                noise += np.square(outputs[name] - simulated, dtype=np.float64).sum()
-    agreement_db = 10 * math.log10(signal / noise) if noise else math.inf
+    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions()) as samples:
+        agreement_db = _agreement_db(ENGINE, QUANTIZED, samples)
     share = _share(report)
     return _judge(
         agreement_db > 25
@@ -140,6 +128,52 @@ def engine() -> str:
         f"{agreement_db:.1f} dB against its simulation, {_measured_sqnr(report):.1f} dB against "
         f"the float model; {_in_int8(share)}",
     )
+
+
+def fp8() -> str:
+    """The example has convolutions, whose FP8 engines have been known to build and then crash."""
+    backend = _require_format("fp8")
+    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions()) as samples:
+        return _against_its_simulation("fp8", MODEL, IMAGES, samples, backend)
+
+
+def int4() -> str:
+    backend, samples = _require_format("int4"), _random(64, 8, _CHANNELS)
+    onnx.save(_two_products(), "products.onnx")
+    feeds = [{"x": sample[None]} for sample in samples]
+    return _against_its_simulation("int4", Path("products.onnx"), samples, feeds, backend)
+
+
+def _against_its_simulation(
+    name: str, model: Path, calib: object, feeds: Iterable[Feed], backend: compat.Backend
+) -> str:
+    quantized, built = Path(f"{name}.onnx"), Path(f"{name}.engine")
+    options = {"calib": calib, "min_sqnr": 10, "cache": False, "backend": backend.name}
+    report = trtq.build(model, built, save_onnx=quantized, **{name: True}, **options)
+    agreement_db = _agreement_db(built, quantized, feeds)
+    shares = report.engine.mac_share if report.engine else None
+    share = (shares or {}).get(name, 0)
+    return _judge(
+        agreement_db > 25 and share > 0.5,
+        f"{agreement_db:.1f} dB against its simulation, {_measured_sqnr(report):.1f} dB against "
+        "the float model; "
+        + (f"{share:.1%} of MACs in {name.upper()}" if shares is not None else "share unknown"),
+    )
+
+
+def _agreement_db(built: Path, quantized: Path, feeds: Iterable[Feed]) -> float:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(quantized, options, ["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    signal = noise = 0.0
+    with trtq.Engine(built) as loaded:
+        for feed in feeds:
+            outputs = loaded(feed)
+            for name, simulated in zip(names, session.run(None, feed), strict=True):
+                signal += np.square(simulated, dtype=np.float64).sum()
+                noise += np.square(outputs[name] - simulated, dtype=np.float64).sum()
+    return 10 * math.log10(signal / noise) if noise else math.inf
 
 
 def data_dependent_shapes() -> str:
@@ -285,6 +319,21 @@ def _wide_network() -> onnx.ModelProto:
     )
 
 
+def _two_products() -> onnx.ModelProto:
+    shape = [1, 8, _CHANNELS]
+    weights = (_random(_CHANNELS, _CHANNELS, seed=seed) / 16 for seed in (1, 2))
+    return _model(
+        [
+            helper.make_node("MatMul", ["x", "w0"], ["first"], "first"),
+            helper.make_node("Relu", ["first"], ["relu"], "relu"),
+            helper.make_node("MatMul", ["relu", "w1"], ["y"], "second"),
+        ],
+        helper.make_tensor_value_info("x", TensorProto.FLOAT, shape),
+        helper.make_tensor_value_info("y", TensorProto.FLOAT, shape),
+        [numpy_helper.from_array(each, f"w{index}") for index, each in enumerate(weights)],
+    )
+
+
 def _model(
     nodes: Sequence[onnx.NodeProto],
     source: onnx.ValueInfoProto,
@@ -350,6 +399,15 @@ def _require_backend() -> compat.Backend:
     if not any(map(compat.is_installed, compat.MODULES)):
         raise Lacking("no TensorRT")
     return compat.find_backend()
+
+
+def _require_format(name: str) -> compat.Backend:
+    backend, driver = _require_backend(), cuda.ask_driver()
+    if name not in backend.target.formats:
+        raise Lacking(f"{backend} has no {name.upper()}")
+    if driver.capability and not SUPPORT[name].runs_on(driver.capability):
+        raise Lacking(f"{driver.gpu} has no {name.upper()}")
+    return backend
 
 
 def _require_calibrator() -> compat.Backend:

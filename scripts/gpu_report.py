@@ -33,6 +33,8 @@ CHECKS = {
     "Calibrator": "calibrator",
     "--implicit": "implicit",
     "Engine": "engine",
+    "FP8": "fp8",
+    "INT4": "int4",
     "Data-dependent shapes": "data_dependent_shapes",
     "bench": "bench",
     "--layers": "layers",

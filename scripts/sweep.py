@@ -3,8 +3,8 @@
 
     python scripts/sweep.py examples/unet.onnx --calib examples/images --batches 1 4
 
-With no GPU, size, INT8 share and accuracy are filled in and latency is left empty. A build that
-fails is a row with its error, and the exit code is 1. The plot needs matplotlib.
+With no GPU, size, quantized share and accuracy are filled in and latency is left empty. A build
+that fails is a row with its error, and the exit code is 1. The plot needs matplotlib.
 """
 
 from __future__ import annotations
@@ -23,15 +23,18 @@ import onnx
 import trtq
 from trtq.files import check_outputs, temporary_folder, write_whole
 
-PRECISIONS = ("fp32", "fp16", "int8")
+USUAL = ("fp32", "fp16", "int8")
+FORMATS = ("int8", "fp8", "int4")
+PRECISIONS = ("fp32", "fp16", *FORMATS)
 COLUMNS = (
     *("model", "precision", "batch", "engine_bytes", "int8_mac_share", "sqnr_db", "measured_with"),
     *("median_ms", "p99_ms", "throughput_qps", "gpu", "backend", "error"),
+    *("fp8_mac_share", "int4_mac_share", "quantized_mac_share", "weight_bytes"),
 )
 PANELS = {
     "median_ms": "Median latency (ms)",
     "engine_bytes": "Engine size (bytes)",
-    "int8_mac_share": "Share of MACs in INT8",
+    "quantized_mac_share": "Share of MACs quantized",
     "sqnr_db": "SQNR (dB)",
 }
 Row = dict[str, Any]
@@ -47,8 +50,12 @@ def leading_sizes(model: str) -> dict[str, int]:
 
 def sweep(model: str, data: str | None, args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     cache = {"cache_dir": scratch / "cache"} if data else {}
-    if data or "int8" in args.precisions:  # calibrate once; every INT8 build reuses it
-        first = trtq.quantize(model, scratch / "first.onnx", calib=data, **cache)
+    formats = [name for name in FORMATS if name in args.precisions]
+    calibrated = next(iter(formats), "int8" if data else None)
+    if calibrated:  # once for each format; the builds of every batch reuse it
+        first = trtq.quantize(
+            model, scratch / "first.onnx", calib=data, **{calibrated: True}, **cache
+        )
     else:
         first = trtq.build(model, scratch / "first.engine", skip_inference=True)
     leads = leading_sizes(model)
@@ -66,10 +73,17 @@ def sweep(model: str, data: str | None, args: argparse.Namespace, scratch: Path)
                 for name, ends in first.profile.items()
             }
             options: dict[str, Any] = {"shapes": shapes or None, "fp16": precision == "fp16"}
-            if precision == "int8":
-                options |= {"int8": True, **cache, "calib": data if data == "synthetic" else None}
+            if precision in FORMATS:
+                options |= {
+                    precision: True,
+                    **cache,
+                    "calib": data if data == "synthetic" else None,
+                }
             built = scratch / "built.onnx"
             try:
+                if precision in FORMATS and precision != calibrated and data:
+                    trtq.quantize(model, built, calib=data, **{precision: True}, **cache)
+                    calibrated = precision
                 report = trtq.build(model, scratch / "built.engine", save_onnx=built, **options)
                 accuracy = report.accuracy
                 if precision == "fp16" and first.calibration and first.calibration.source == "data":
@@ -80,8 +94,11 @@ def sweep(model: str, data: str | None, args: argparse.Namespace, scratch: Path)
                 continue
             assert report.engine is not None
             row |= {"engine_bytes": report.output_bytes, "backend": report.engine.backend}
-            row |= {"int8_mac_share": report.engine.int8_mac_share, "sqnr_db": accuracy.sqnr_db}
-            row |= {"measured_with": accuracy.measured_with}
+            row |= {"sqnr_db": accuracy.sqnr_db, "measured_with": accuracy.measured_with}
+            row |= {"weight_bytes": report.weight_bytes}
+            if (shares := report.engine.mac_share) is not None:
+                row |= {f"{name}_mac_share": shares.get(name, 0.0) for name in FORMATS}
+                row |= {"quantized_mac_share": sum(shares.values())}
             timed = ("median_ms", "p99_ms", "throughput_qps", "gpu") if report.timing else ()
             yield row | {key: getattr(report.timing, key) for key in timed}
 
@@ -139,7 +156,7 @@ def main() -> int:
         metavar="DATA",
         help="once for all models, or once for each (default: their entries in calib_cache/)",
     )
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=USUAL)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], metavar="N")
     parser.add_argument("-o", "--output", type=Path, default=Path("sweep.csv"), metavar="FILE.csv")
     args = parser.parse_args()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.doubles.cards import install_gpu
 from tests.doubles.layout import REPOSITORY
 from tests.doubles.remote import on
 from trtq.tensorrt import cuda
@@ -51,8 +52,8 @@ def test_on_a_gpu_nothing_fails():
 def test_with_no_gpu_nothing_is_claimed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code, block, statuses = gpu_check()
-    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 11)
-    assert "0 passed, 0 failed, 11 skipped" in block and " ms" not in block
+    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 13)
+    assert "0 passed, 0 failed, 13 skipped" in block and " ms" not in block
 
 
 @on("11.4+bindings13")
@@ -61,18 +62,28 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
     install_command("trtexec", "GPU Compute Time: min = 0.9 ms, median = 1.1 ms")
     code, block, statuses = gpu_check("--speed-shape", "1x4x4")
     skipped = {title for title, status in statuses.items() if status == "skipped"}
-    assert (code, skipped) == (0, {"Streaming", "Calibrator", "--implicit", "--device cuda"}), block
+    lacking = {"Streaming", "Calibrator", "--implicit", "FP8", "--device cuda"}
+    assert (code, skipped) == (0, lacking), block
     for pattern in (
         r"GPU +Host Memory \(sm_86\), with a driver for CUDA 13.0",
         r"Driver +580.65.06",
         r"TensorRT +11.4.0",
         r"Copies: 0 of \d+ values changed, through cuda-bindings",
+        r"FP8: Host Memory \(sm_86\) has no FP8",
+        r"INT4: [\w.]+ dB against its simulation, [\d.]+ dB .* 100.0% of MACs in INT4",
         r"bench: trtq measures 1.000 ms, and trtexec 1.100 ms",
         r"--layers: \d+ layers take 1.000 ms, and the engine 1.000 ms; they name (\d+) of .* \1\n",
         r"--tune: (\d) of \1 candidates timed; kept default, at [\d.]+ dB; reused next time",
         r"INT8 1.000 ms, FP16 1.000 ms: 1.00x",  # the test driver's clock
     ):
         assert re.search(pattern, block), block
+
+
+@on("10.16")
+def test_the_fp8_check_runs_on_a_card_that_has_it():
+    install_gpu((8, 9))
+    checks = runpy.run_path(str(REPOSITORY / "scripts" / "gpu_checks.py"))
+    assert "of MACs in FP8" in checks["fp8"]()
 
 
 @on("10.3")
