@@ -237,6 +237,16 @@ class Result:
         layers = [name for name, node in self.nodes.items() if node.op_type in LAYERS]
         return [name for name in layers if self.dq(name, 0) and self.dq(name, 1)]
 
+    def formats(self, node):
+        """Of a layer's two operands, by the type of their codes; None for float."""
+
+        def format_of(dq):
+            typed = (self.constants[name] for name in dq.input[::2] if name in self.constants)
+            name = next(typed).dtype.name
+            return "fp8" if name.startswith("float8") else name
+
+        return tuple(format_of(dq) if (dq := self.dq(node, slot)) else None for slot in (0, 1))
+
     def type_of(self, node):
         typed = onnx.shape_inference.infer_shapes(self.model).graph
         kinds = {v.name: v.type.tensor_type.elem_type for v in (*typed.value_info, *typed.output)}

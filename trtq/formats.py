@@ -45,6 +45,10 @@ class Format(abc.ABC):
     def is_for_weights_alone(self) -> bool:
         return bool(self.block_sizes)
 
+    @property
+    def bits(self) -> int:
+        return 4 if self.dtype == ml_dtypes.int4 else 8
+
     @abc.abstractmethod
     def moved(self, codes: Array, steps: Array) -> Array:
         """The codes that lie `steps` places above `codes`, as far as the format goes."""
@@ -57,6 +61,10 @@ class Format(abc.ABC):
     def nearest_codes(self, scaled: Array) -> Array:
         """What QuantizeLinear makes of `value / scale`, as floats."""
 
+    def usable_codes(self, scaled: Array) -> Array:
+        """The nearest of the codes that `moved` can reach."""
+        return self.nearest_codes(scaled)
+
     @abc.abstractmethod
     def rms_error(self, magnitudes: Array, scales: Array) -> Array:
         """The expected size of the rounding error of values that are within the range."""
@@ -68,9 +76,12 @@ class IntegerFormat(Format):
     slack = 4.0  # two bits
 
     def moved(self, codes: Array, steps: Array) -> Array:
+        return self.usable_codes(codes + steps)
+
+    def usable_codes(self, scaled: Array) -> Array:
         """Eight bits can do without their lowest code, which some INT8 kernels lack."""
-        lowest = -self.largest - self.is_for_weights_alone
-        return np.asarray(np.clip(codes + steps, lowest, self.largest))
+        codes, lowest = np.rint(scaled), -self.largest - self.is_for_weights_alone
+        return np.asarray(np.minimum(np.maximum(codes, lowest, out=codes), self.largest, out=codes))
 
     def places(self, codes: Array) -> Array:
         return codes.astype(np.int16)

@@ -10,6 +10,7 @@ from trtq.errors import CheckError
 from trtq.formats import INT8, QuantSpec
 from trtq.graph.ir import Graph
 from trtq.plan.plan import Decision, Plan, ScaleGroup
+from trtq.recover.costs import SparingCosts
 from trtq.recover.guard import Guard, MetricTarget
 from trtq.recover.search import fewest_to_widen
 from trtq.results import Accuracy, OutputAccuracy
@@ -117,3 +118,23 @@ def test_ranges_are_widened_only_if_the_judged_samples_are_clipped(peak, amax):
     each = guard(noise=noise)
     plan = replace(plan_of(a=(1, 0)), groups=(ScaleGroup(("x",), 2.0),))
     assert each.loosen(each.measure(plan)).plan.ranges == {"x": amax}
+
+
+def test_a_layer_whose_tensors_would_cost_many_conversions_is_not_spared():
+    others = {f"other{index}": (1000, 1e-5) for index in range(40)}
+    plan, each = plan_of(early=(10, 0.01), late=(10, 0.008), **others), guard(floor_db=0)
+    costs = SparingCosts({"early": {"image": 0.1, "features": 0.2}, "late": {"vector": 0.01}})
+
+    def spared(*costs):
+        layers = each.spare(each.measure(plan), 0.0, *costs).plan.layers
+        return [name for name, decision in layers.items() if decision.spared]
+
+    assert spared() == ["early", "late"]
+    assert spared(costs) == ["late"]
+    moved = guard(19).hold(each.measure(plan), costs).plan
+    assert "early" in moved.quantized_layers and "late" not in moved.quantized_layers
+
+
+def test_neighbours_in_float_share_their_conversions():
+    costs = SparingCosts({"first": {"a": 0.25, "b": 0.5}, "second": {"b": 0.5, "c": 0.125}})
+    assert costs.conversions(["first", "second"]) == 0.875

@@ -225,7 +225,10 @@ def test_a_deep_model_needs_few_trials(misled):
     assert len(trials) <= (13 if misled else 4)
 
 
-@pytest.mark.parametrize("technique", TECHNIQUES, ids=lambda technique: technique.name)
+FOR_INT8 = [each for each in TECHNIQUES if each.name != "range_search"]
+
+
+@pytest.mark.parametrize("technique", FOR_INT8, ids=lambda technique: technique.name)
 def test_each_technique_can_be_switched_off_alone(technique, monkeypatch):
     net = Net(runs=24, spread=1)
     data = 1 + net.normal(24, 16, 1, 1) + 0.05 * net.normal(24, 16, 8, 8)
@@ -234,10 +237,25 @@ def test_each_technique_can_be_switched_off_alone(technique, monkeypatch):
     def used(report):
         return {note.partition(":")[0] for note in report.calibration.recovery}
 
-    everything = {each.summary for each in TECHNIQUES}
+    everything = {each.summary for each in FOR_INT8}
     assert used(quantize(min_sqnr=0, include="Conv")) == everything
     monkeypatch.setenv("TRTQ_DISABLE", technique.name)
     assert used(quantize(min_sqnr=0, include="Conv")) == everything - {technique.summary}
     monkeypatch.setenv("TRTQ_DISABLE", "smothing")
     with pytest.raises(trtq.InputError, match="not one of smoothing"):
         quantize()
+
+
+def test_the_guard_moves_the_layers_of_the_output_that_misses_the_floor():
+    net = Net(runs=32, spread=1)
+    x = net.input("x", TOKENS)
+    shared = net.linear(net.linear(x, name="shared0"), name="shared1")
+    many = [net.op("Mul", shared, 1.0 + index) for index in range(8)]
+    for index in range(5):
+        x = net.linear(x, name=f"deep{index}")
+    net.save(*many, x)
+    report = quantize(min_sqnr=quantize().accuracy.sqnr_low_db + 0.5)
+    moved = [layer.name for layer in report.layers if layer.spared]
+    assert moved and all(name.startswith("deep") for name in moved)
+    noises = [layer.sqnr_db for layer in report.layers]
+    assert noises == [layer.sqnr_db for layer in quantize().layers]

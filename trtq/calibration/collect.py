@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from trtq.signature import Array, Feed, Shape
 from trtq.threads import in_order, spare_cores
 
 ADVICE = "Fewer --samples or --device cuda would shorten it."
+# Is shown a run's position, a tensor's name and its values. Several threads may call it at once.
+Tap: TypeAlias = Callable[[int, str, Array], None]
 
 
 @dataclass(frozen=True)
@@ -86,15 +89,17 @@ def collect(
     watched: Collection[str] = (),
     axes: Mapping[str, int | None] | None = None,
     device: str = "cpu",
+    tap: Tap | None = None,
 ) -> Observations:
-    """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`."""
+    """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`. `tap` sees
+    the tensors in `axes`."""
     observed = Observations(histograms=dict.fromkeys(tensors, Histogram.of(np.zeros(0))))
     part, positions = runnable_part(graph), {run: index for index, run in enumerate(runs)}
     for route in find_routes(part, samples, runs, device) if part.outputs else ():
         known = route.graph.all_tensors()
         present = [name for name in tensors if name in known]
         for found in _observations(
-            route, samples, positions, shapes, present, watched, axes, device
+            route, samples, positions, shapes, present, watched, axes, device, tap
         ):
             observed.absorb(found)
     return observed
@@ -109,6 +114,7 @@ def _observations(
     watched: Collection[str],
     axes: Mapping[str, int | None] | None,
     device: str,
+    tap: Tap | None,
 ) -> Iterator[Observations]:
     """One for each run. Its position among all runs decides its half."""
     probe, extremes = _instrumented(route.graph, tensors, set(watched) - set(tensors))
@@ -131,6 +137,8 @@ def _observations(
                 if histogram.has_infinity:
                     values = np.nan_to_num(values, posinf=0, neginf=0)
                 found.halves[position % 2][name] = ChannelStats.of(values, axes[name])
+                if tap:
+                    tap(position, name, values)
 
         for_each(summarize, tensors)
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trtq.calibration.collect import Observations, collect
+from trtq.calibration.collect import Observations, Tap, collect
 from trtq.calibration.stats import CalibrationStats
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
@@ -30,6 +30,7 @@ def observe(
     axes: Mapping[str, int | None] | None = None,
     by_channel: bool = False,
     device: str,
+    tap: Tap | None = None,
 ) -> tuple[CalibrationStats, Observations]:
     """Statistics without recovery, and the observations behind them.
 
@@ -46,6 +47,7 @@ def observe(
         watched=watched,
         axes=axes if by_channel else None,
         device=device,
+        tap=tap,
     )
     others = sorted(set(range(len(samples))) - set(runs))
     if others:

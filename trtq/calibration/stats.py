@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtq.calibration.histogram import Histogram
+from trtq.formats import INT8, Format
 from trtq.plan.attention import Surveyed
 from trtq.plan.plan import Adjustment
 from trtq.results import Accuracy
@@ -20,6 +21,7 @@ class Sensitivity:
 
     unit: float
     curve: np.ndarray[Any, Any]
+    format: Format = INT8
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class CalibrationStats:
     sensitivity: dict[str, Sensitivity] = field(default_factory=dict)
     shares: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: its tensors' noise
     weight_noise: dict[str, float] = field(default_factory=dict)
+    better_in_int8: tuple[str, ...] = ()  # layers, where both that and FP8 were allowed
     suspects: tuple[int, ...] = ()  # fitted runs that are predicted to fare far worse than the rest
     variants: tuple[Variant, ...] = ()
-    attention: Surveyed | None = None  # if any block is INT8 by default
+    attention: Surveyed | None = None  # if any block is quantized by default

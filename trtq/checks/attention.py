@@ -13,15 +13,15 @@ import onnx_graphsurgeon as gs
 from trtq.checks.operands import quantized_operand, scaled_operand
 from trtq.checks.parser import label_of
 from trtq.checks.problem import Problem, warning
+from trtq.formats import FP8
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import MOVES
 from trtq.graph.quantizers import Quantizer, is_dq, is_q
-from trtq.plan.attention import attention_blocks
+from trtq.plan.attention import KERNELS, attention_blocks
 from trtq.targets import Target
 
-# Of the fused FP8 kernel on TensorRT-RTX 1.7.
-_LARGEST_FP8_HEAD = 256
-_FEWEST_FP8_KEYS = 32
+_LARGEST_FP8_HEAD = max(KERNELS[FP8].head_sizes)
+_FEWEST_FP8_KEYS = KERNELS[FP8].fewest_keys
 _PARTS = ("Q", "K", "the probabilities", "V")
 _APART = "so TensorRT runs the two products apart and writes the scores to memory"
 _TAKE_OFF = "Take the pairs off Q, K, V and the probabilities."

@@ -1,29 +1,42 @@
-"""Attention blocks, which are INT8 whole or not at all.
+"""Attention blocks, which are quantized whole or not at all.
 
 TensorRT runs a block as one INT8 kernel if Q, K, V, the softmax's result and the block's own result
 each have a pair. With fewer it runs the two products apart and writes the scores to memory, which
 is worse than the one FP16 kernel that it gives a block with no pair. The fifth pair is that of the
-output projection.
+output projection, and FP8 can do without it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
+from trtq.formats import FP8, INT8, Format
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, op_of, producer
 from trtq.graph.layers import weighted
 from trtq.graph.operators import READ_ONLY_SHAPE, RESHAPES
 from trtq.signature import Profile, Shape
 
-# Of the fused kernel, in NVIDIA's guide and on TensorRT-RTX 1.7.
-HEAD_SIZES = (16, 32, 64)
-MOST_TOKENS = 512
+
+class Kernel(NamedTuple):
+    """What one format's fused kernel takes."""
+
+    head_sizes: Collection[int]
+    fewest_keys: int  # at the profile's smallest shapes
+    most_tokens: int
+    needs_fifth_pair: bool
+
+
+# In NVIDIA's guide and on TensorRT-RTX 1.7.
+KERNELS: dict[Format, Kernel] = {
+    INT8: Kernel((16, 32, 64), fewest_keys=0, most_tokens=512, needs_fifth_pair=True),
+    FP8: Kernel(range(1, 257), fewest_keys=32, most_tokens=4096, needs_fifth_pair=False),
+}
 _MOVES = RESHAPES | {"Transpose", "Cast"}
 _SCALES_AND_MASKS = _MOVES | {"Add", "Sub", "Mul", "Div", "Where"}
 _MOST_STEPS = 8  # from the first product to the softmax
@@ -39,12 +52,18 @@ class Block(NamedTuple):
         return self.scores, self.mix
 
 
+class Tokens(NamedTuple):
+    queries: int
+    keys: int
+
+
 @dataclass(frozen=True)
 class Surveyed:
-    """The most tokens in any fusable block, on a run whose inputs had these shapes."""
+    """The most tokens and fewest keys of any fusable block, when the inputs had these shapes."""
 
     tokens: int
     inputs: dict[str, Shape]
+    keys: int = 0
 
 
 def attention_blocks(graph: Graph) -> list[Block]:
@@ -58,32 +77,44 @@ def attention_blocks(graph: Graph) -> list[Block]:
     return blocks
 
 
-def fusable_blocks(graph: Graph, shapes: Mapping[str, Shape]) -> dict[Block, int]:
-    """Those that the fused kernel takes at these shapes, each with its number of tokens."""
-    nodes, found = graph.by_name(), {}
+def fusable_blocks(
+    graph: Graph, shapes: Mapping[str, Shape], format: Format = INT8
+) -> dict[Block, Tokens]:
+    """Those that the fused kernel takes at these shapes."""
+    nodes, kernel, found = graph.by_name(), KERNELS[format], {}
     for block in attention_blocks(graph):
         tensors = (*nodes[block.scores].inputs, nodes[block.mix].inputs[1])
         known = [shapes[tensor.name] for tensor in tensors if tensor.name in shapes]
-        if block.projection is None or len(known) < 3 or min(map(len, known)) < 3:
+        lacks_a_pair = kernel.needs_fifth_pair and block.projection is None
+        if lacks_a_pair or len(known) < 3 or min(map(len, known)) < 3:
             continue
         queries, keys, values = known
-        head, tokens = queries[-1], max(queries[-2], keys[-1])
-        if head == values[-1] and head in HEAD_SIZES and tokens <= MOST_TOKENS:
+        head, tokens = queries[-1], Tokens(queries[-2], keys[-1])
+        fits = kernel.fewest_keys <= tokens.keys and max(tokens) <= kernel.most_tokens
+        if fits and head == values[-1] and head in kernel.head_sizes:
             found[block] = tokens
     return found
 
 
-def stays_fused(surveyed: Surveyed | None, profiles: Sequence[Profile]) -> bool:
-    """Whether no profile can bring too many tokens, were they to grow as an input does."""
-    if surveyed is None:
+def surveyed(blocks: Collection[Tokens], inputs: Mapping[str, Shape]) -> Surveyed:
+    return Surveyed(max(map(max, blocks)), dict(inputs), min(each.keys for each in blocks))
+
+
+def stays_fused(seen: Surveyed | None, profiles: Sequence[Profile], format: Format = INT8) -> bool:
+    """Whether no profile can bring too many tokens or too few, were they to change as an input
+    does."""
+    if seen is None:
         return True
-    growth = 1.0
+    factors = [1.0]
     for name, shapes in (item for profile in profiles for item in profile.items()):
-        sizes = list(zip(shapes.max, surveyed.inputs.get(name, shapes.max), strict=False))
-        if sizes and sizes[0][1] == 1:  # the batch
-            del sizes[0]
-        growth = max(growth, math.prod(largest / max(seen, 1) for largest, seen in sizes))
-    return round(surveyed.tokens * growth) <= MOST_TOKENS
+        for end in (shapes.min, shapes.max):
+            sizes = list(zip(end, seen.inputs.get(name, end), strict=False))
+            if sizes and sizes[0][1] == 1:  # the batch
+                del sizes[0]
+            factors.append(math.prod(size / max(surveyed, 1) for size, surveyed in sizes))
+    kernel = KERNELS[format]
+    has_enough = round(seen.keys * min(factors)) >= kernel.fewest_keys
+    return has_enough and round(seen.tokens * max(factors)) <= kernel.most_tokens
 
 
 def _is_product(node: gs.Node) -> bool:

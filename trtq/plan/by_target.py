@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from trtq.formats import Format
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, upsampling_factor, weighted
-from trtq.plan.attention import MOST_TOKENS
+from trtq.plan.attention import KERNELS
 from trtq.plan.placement import residual_adds
 from trtq.plan.plan import Plan
 from trtq.targets import Target
@@ -15,23 +16,29 @@ from trtq.targets import Target
 _FEWEST_CHANNELS = 4  # in a group of an INT8 convolution; a narrower one is padded to it
 
 
-def better_in_float(graph: Graph, plan: Plan, target: Target, *, is_short: bool) -> dict[str, str]:
+def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) -> dict[str, str]:
     """Each with its reason. Those that the user or the model chose are not among them.
 
-    `is_short` says that attention has few enough tokens to fuse, over the whole profile.
+    `fuses` says that attention has a number of tokens that fuses, over the whole profile.
     """
     found = {}
     for node in graph.nodes:
         layer, decision = weighted(node), plan.layers.get(node.name)
-        if decision is None or not decision.is_quantized or decision.pinned:
+        if decision is None or decision.format is None or decision.pinned:
             continue
         if layer:
             found[node.name] = _objection(layer, target)
         elif not target.fuses_int8_attention:
-            found[node.name] = f"{target.title} is not known to fuse INT8 attention"
-        elif not is_short:
-            found[node.name] = f"INT8 attention fuses only up to {MOST_TOKENS} tokens"
+            found[node.name] = f"{target.title} is not known to fuse {decision.format} attention"
+        elif not fuses:
+            found[node.name] = _unfused(decision.format)
     return {name: reason for name, reason in found.items() if reason}
+
+
+def _unfused(format: Format) -> str:
+    kernel = KERNELS[format]
+    least = f"from {kernel.fewest_keys} and " if kernel.fewest_keys else ""
+    return f"{format} attention fuses only {least}up to {kernel.most_tokens} tokens"
 
 
 def _objection(layer: Weighted, target: Target) -> str | None:

@@ -13,12 +13,13 @@ from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
-from trtq.plan.edits import scale_inputs, shift_outputs
+from trtq.plan.edits import narrowings, scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
 from trtq.plan.placement import Edge, edge_formats, planned_edges, quantized_edges
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, TargetPlan
 from trtq.plan.precision import FP16_TINY
 from trtq.plan.scales import activation_scale, needs_fp32, weight_scales
+from trtq.signature import Array
 from trtq.targets import Target
 
 _FP16_OVERFLOW = 2.0**16
@@ -44,7 +45,7 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
         Pair(edge.node, edge.slot, QuantSpec(format), activation_scale(ranges[edge], format))
         for edge, format in formats.items()
     ]
-    weights = list(_weight_pairs(graph, specs))
+    weights = list(_weight_pairs(graph, specs, narrowings(recovery)))
     taken = {(pair.node, pair.slot) for pair in plan.model_pairs}
     weights = [pair for pair in weights if (pair.node, pair.slot) not in taken]
     for pair in plan.model_pairs:
@@ -113,13 +114,15 @@ def _applicable(
     )
 
 
-def _weight_pairs(graph: Graph, specs: Mapping[str, QuantSpec]) -> Iterator[Pair]:
+def _weight_pairs(
+    graph: Graph, specs: Mapping[str, QuantSpec], narrowed: Mapping[str, Array]
+) -> Iterator[Pair]:
     nodes = graph.by_name()
     for name, spec in specs.items():
         layer = weighted(nodes[name])
         assert layer is not None
         with np.errstate(invalid="ignore"):
-            scales = weight_scales(layer.weight.values, spec)
+            scales = weight_scales(layer.weight.values, spec, narrowed.get(name))
         if not np.isfinite(scales).all():
             raise InputError(
                 f"the weight of {name!r} holds NaN or infinity. Export the model again."
@@ -134,7 +137,7 @@ def _fp32_nodes(plan: Plan, activations: Sequence[Pair], weights: Sequence[Pair]
         if decision.float_type == "fp32" and plan.remainder != AS_WRITTEN:
             found.setdefault(name, decision.reason)
     for pair in weights:
-        if needs_fp32(pair.scale):
+        if needs_fp32(pair.scale, pair.spec.format):
             found.setdefault(pair.node, "FP16 cannot hold the scales of its weight")
     for pair in activations:
         lowest_value = -float(pair.scale) * (pair.spec.format.largest + 1)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import zlib
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.graph.constants import is_constant
+from trtq.errors import InputError
+from trtq.graph.constants import derive, is_constant
 from trtq.graph.ir import Graph, constant_slot, given, op_of
 from trtq.graph.layers import multiply
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
 from trtq.plan.scales import rounded_weight
+from trtq.signature import Array, Shape
+
+_DEFLATED_FROM = 1 << 16  # weights
 
 
 def edits_of(adjustments: Iterable[Adjustment], kind: EditKind) -> Iterator[Edit]:
@@ -65,12 +72,49 @@ def scale_inputs(graph: Graph, adjustments: Iterable[Adjustment]) -> dict[str, s
     return added
 
 
+def narrowings(adjustments: Iterable[Adjustment]) -> dict[str, Array]:
+    """By layer."""
+    return {edit.node: edit.values for edit in edits_of(adjustments, EditKind.NARROW_SCALES)}
+
+
+def code_edit(layer: str, change: Array) -> Edit:
+    """A large weight's changes are deflated, so that a whole model's fit in memory."""
+    if change.size < _DEFLATED_FROM:
+        return Edit(EditKind.CHANGE_CODES, layer, change)
+    deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+    stream = deflater.compress(change.tobytes()) + deflater.flush()
+    return Edit(EditKind.CHANGE_CODES_DEFLATED, layer, np.frombuffer(stream, np.int8))
+
+
+def code_edits(adjustments: Iterable[Adjustment]) -> dict[str, Edit]:
+    """By layer."""
+    kinds = EditKind.CHANGE_CODES, EditKind.CHANGE_CODES_DEFLATED
+    return {edit.node: edit for each in adjustments for edit in each.edits if edit.kind in kinds}
+
+
+def code_change(edit: Edit, shape: Shape) -> Array:
+    """What `code_edit` was given, for a weight of `shape`."""
+    if edit.kind is EditKind.CHANGE_CODES:
+        return edit.values
+    try:
+        inflated = zlib.decompressobj().decompress(edit.values.tobytes(), math.prod(shape) + 1)
+        return np.frombuffer(inflated, np.int8).reshape(shape)
+    except (zlib.error, ValueError):
+        raise InputError(
+            f"the stored rounding of {edit.node!r} does not fit its weight. Undo the edit, or make "
+            "the plan anew with --calib."
+        ) from None
+
+
 def change_codes(graph: Graph, adjustments: Iterable[Adjustment], weights: Iterable[Pair]) -> None:
     """Give each layer the float weight whose nearest codes are the changed ones."""
-    changes = {edit.node: edit.values for edit in edits_of(adjustments, EditKind.CHANGE_CODES)}
-    nodes = graph.by_name()
+    edits, nodes = code_edits(adjustments), graph.by_name()
     for pair in weights:
-        if pair.node in changes:
+        if pair.node in edits:
             weight = nodes[pair.node].inputs[pair.slot]
-            values = rounded_weight(weight.values, pair.spec, pair.scale, changes[pair.node])
-            nodes[pair.node].inputs[pair.slot] = graph.constant(weight.name, values)
+            change = functools.partial(_changed, pair, edits[pair.node])
+            nodes[pair.node].inputs[pair.slot] = derive(graph.fresh(weight.name), weight, change)
+
+
+def _changed(pair: Pair, edit: Edit, weight: Array) -> Array:
+    return rounded_weight(weight, pair.spec, pair.scale, code_change(edit, weight.shape))

@@ -73,6 +73,10 @@ class ScaleGroup:
             if not 0 <= amax < np.inf:
                 raise ValueError(f"the amax of {self.tensors} is {amax}, not a positive number")
 
+    def widened(self, factor: float) -> ScaleGroup:
+        int8_amax = None if self.int8_amax is None else self.int8_amax * factor
+        return ScaleGroup(self.tensors, self.amax * factor, int8_amax)
+
     def range_in(self, format: Format) -> float:
         return self.int8_amax if format is INT8 and self.int8_amax is not None else self.amax
 
@@ -90,7 +94,9 @@ class Pair:
 class EditKind(enum.Enum):
     SHIFT_OUTPUT = "shift_output"  # add `values` to the layer's bias
     SCALE_INPUT = "scale_input"  # multiply input `slot` by `values ** power`, in place if constant
-    CHANGE_CODES = "change_codes"  # add `values` to the nearest codes of the layer's weight
+    CHANGE_CODES = "change_codes"  # move the nearest codes of the layer's weight by `values` places
+    CHANGE_CODES_DEFLATED = "change_codes_deflated"  # likewise, with `values` as a zlib stream
+    NARROW_SCALES = "narrow_scales"  # make each scale of the layer's weight `values` 32nds smaller
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 import onnx_graphsurgeon as gs
 
+from trtq.formats import FP8
 from trtq.graph import operators as ops
 from trtq.graph.ir import constant_at, op_of, producer
 from trtq.plan.plan import Decision
+from trtq.plan.precision import FP16_TINY
 
 _NO_WORK = 2e-4  # of all layers' MACs
 _NO_WORK_BESIDE_OTHERS = 0.02  # of the mean layer's, since in a deep model every share is small
@@ -19,6 +21,8 @@ _NEAR_ITS_BOUND = 0.5
 # many to see most of the range that suits 8 bits.
 _ENOUGH_VALUES = 2000
 _MOST_HEADROOM = 4.0  # two of the eight bits
+_FP8_HEADROOM = 2.0
+_LARGEST_FP8_RANGE = 60_000.0  # whose ends are finite in FP16
 
 
 def protected(
@@ -63,6 +67,13 @@ def with_headroom(amax: float, largest: float, values: int | None) -> float:
         return amax
     headroom = min(math.log(_ENOUGH_VALUES) / math.log(max(values, 2)), _MOST_HEADROOM)
     return max(amax, headroom * min(amax, largest))
+
+
+def with_fp8_headroom(amax: float) -> float:
+    """Room costs FP8 nothing, so it gets more, and as much as gives it a scale that FP16 holds."""
+    wider = max(amax, min(_FP8_HEADROOM * amax, _LARGEST_FP8_RANGE))
+    least = FP8.largest * FP16_TINY
+    return max(wider, least) if amax * FP8.slack > least else wider
 
 
 def least_range(tensor: gs.Tensor, largest: float) -> float:

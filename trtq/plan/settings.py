@@ -54,6 +54,17 @@ class PlanSettings:
         """That of a layer about which nothing else is known."""
         return FORMATS[self.format.partition("+")[0]]
 
+    @property
+    def title(self) -> str:
+        """Of the format, for messages."""
+        name, block_size = self.full_format
+        return f"{name.upper()} in blocks of {block_size}" if block_size else name.upper()
+
+    @property
+    def full_format(self) -> tuple[str, int]:
+        """With its block size, or 0. A cache entry holds one result for each."""
+        return self.format, self.block_size or next(iter(self.main_format.block_sizes), 0)
+
 
 def resolve_settings(
     options: QuantizeOptions, defaults: PlanSettings, *, calibrates: bool
@@ -67,7 +78,6 @@ def resolve_settings(
         for name, option in declared(options).items()
         if option.affects is Affects.PLAN and is_given(options, name)
     }
-    given["format"] = options.format or PlanSettings.format
     if options.plan is not None:
         if is_device(options.plan):
             raise InputError(f"the plan {options.plan} is not a regular file. Save it as one.")

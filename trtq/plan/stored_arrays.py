@@ -13,8 +13,9 @@ import onnx_graphsurgeon as gs
 from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, given
-from trtq.graph.layers import weighted
+from trtq.graph.layers import Weighted, weighted
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
+from trtq.plan.scales import NARROWING_STEPS
 from trtq.signature import Shape
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNormalization")
@@ -23,7 +24,7 @@ _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNo
 def check_recovery(graph: Graph, recovery: Iterable[Adjustment], origin: str) -> None:
     nodes, tensors = graph.by_name(), graph.all_tensors()
     for adjustment in recovery:
-        problems = [_edit_problem(edit, nodes.get(edit.node)) for edit in adjustment.edits]
+        problems = [_edit_problem(e, nodes.get(e.node), adjustment) for e in adjustment.edits]
         problems += [f"there is no tensor {t!r}" for t in adjustment.tensors if t not in tensors]
         if adjustment.layer is None and not adjustment.tensors:
             problems.append("it serves no layer and no tensor")
@@ -53,7 +54,7 @@ def check_pairs(graph: Graph, pairs: Iterable[Pair], origin: str) -> None:
             )
 
 
-def _edit_problem(edit: Edit, node: gs.Node | None) -> str | None:
+def _edit_problem(edit: Edit, node: gs.Node | None, within: Adjustment) -> str | None:
     if node is None:
         return f"there is no node {edit.node!r}"
     values, layer = edit.values, weighted(node)
@@ -68,11 +69,24 @@ def _edit_problem(edit: Edit, node: gs.Node | None) -> str | None:
         return f"{edit.node!r} is not a layer with a weight"
     elif edit.kind is EditKind.SHIFT_OUTPUT:
         fits = values.dtype.kind == "f" and values.shape == (layer.output_channels,)
+    elif edit.kind is EditKind.NARROW_SCALES:
+        is_in_range = values.dtype.kind == "i" and np.isin(values, range(NARROWING_STEPS)).all()
+        fits = bool(is_in_range) and values.shape == _blocks_of(layer, within)
+    elif edit.kind is EditKind.CHANGE_CODES_DEFLATED:  # its length shows once it is inflated
+        fits = values.dtype == np.int8 and values.ndim == 1
     else:
         fits = values.dtype.kind == "i" and values.shape == tuple(layer.weight.shape)
     if fits:
         return None
     return f"{edit.node!r} cannot take these {values.dtype} {list(values.shape)} as its values"
+
+
+def _blocks_of(layer: Weighted, adjustment: Adjustment) -> Shape | None:
+    """The shape of the scales that `adjustment` was fitted to, if they are of blocks."""
+    if (adjustment.block_size or 0) < 1 or layer.is_convolution or not layer.is_plain:
+        return None
+    sizes = enumerate(layer.weight.shape)
+    return tuple(n if axis == layer.axis else n // adjustment.block_size for axis, n in sizes)
 
 
 def _can_scale(gains: Shape, node: gs.Node, slot: int) -> bool:

@@ -16,8 +16,7 @@ import onnx_graphsurgeon as gs
 from trtq.calibration.collect import ChannelStats
 from trtq.formats import QuantSpec
 from trtq.graph.layers import Weighted, weighted
-from trtq.plan.edits import bias_input, edits_of
-from trtq.plan.layer_formats import weight_spec
+from trtq.plan.edits import bias_input, code_change, code_edits, edits_of, narrowings
 from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.plan.scales import rounded_weight, weight_scales
 from trtq.recover.technique import Evidence, Recovered, Technique
@@ -30,31 +29,31 @@ class BiasCorrection(Technique):
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
         graph, nodes = evidence.graph, evidence.graph.by_name()
-        changes = edits_of(recovered.adjustments, EditKind.CHANGE_CODES)
-        code_changes = {edit.node: edit.values for edit in changes}
+        changes, narrowed = code_edits(recovered.adjustments), narrowings(recovered.adjustments)
         output_gains = _output_gains(recovered.adjustments, nodes)
         for layer, tensor in recovered.scaled_layers(evidence):
-            name = layer.node.name
+            name, spec = layer.node.name, evidence.formats.weights[layer.node.name]
             if bias_input(graph, nodes[name]) is None:
                 continue
             shift = _correction(
                 layer,
-                weight_spec(layer, evidence.format),
-                code_changes.get(name),
+                spec,
+                narrowed.get(name),
+                code_change(changes[name], layer.weight.shape) if name in changes else None,
                 evidence.halves[tensor],
                 recovered.gains[tensor],
                 (evidence.shapes[tensor], evidence.shapes[layer.node.outputs[0].name]),
             )
             if shift is not None:
                 values = _shortened(shift / output_gains.get(name, 1))
-                edit = Edit(EditKind.SHIFT_OUTPUT, name, values)
-                recovered.adjustments.append(Adjustment(self.name, (edit,), layer=name))
+                recovered.add(self, spec, Edit(EditKind.SHIFT_OUTPUT, name, values))
 
 
 def _correction(
     layer: Weighted,
     spec: QuantSpec,
-    code_change: Array | None,
+    narrowing: Array | None,
+    change: Array | None,
     halves: Sequence[ChannelStats],
     gains: Array,
     sizes: tuple[Shape, Shape],
@@ -64,8 +63,8 @@ def _correction(
     `sizes` are the shapes of its input and output.
     """
     weight = layer.weight.values
-    scales = weight_scales(weight, spec)
-    error = layer.kernels(rounded_weight(weight, spec, scales, code_change) - weight)
+    scales = weight_scales(weight, spec, narrowing)
+    error = layer.kernels(rounded_weight(weight, spec, scales, change) - weight)
     summed = np.einsum("goit,t->goi", error, _coverage(layer, sizes).astype(np.float32))
     means = [(half.mean * gains).reshape(layer.groups, -1).astype(np.float32) for half in halves]
     first, second = (np.einsum("goi,gi->go", summed, mean).ravel() for mean in means)

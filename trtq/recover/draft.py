@@ -10,13 +10,19 @@ import onnx_graphsurgeon as gs
 
 from trtq.calibration.stats import CalibrationStats
 from trtq.calibration.thresholds import threshold
+from trtq.formats import FP8, INT8, Format
 from trtq.graph.ir import Graph
+from trtq.options import MIXED
+from trtq.plan.layer_formats import quantized_decision
 from trtq.plan.overrides import allowed_residuals
 from trtq.plan.placement import residual_adds, scale_groups
 from trtq.plan.plan import Decision, Plan, ScaleGroup
-from trtq.plan.protection import least_range, with_headroom
+from trtq.plan.protection import least_range, with_fp8_headroom, with_headroom
 from trtq.plan.settings import PlanSettings
+from trtq.progress import warn
 from trtq.recover.noise import THRESHOLDS
+
+_FLAT = 1.02  # of the least noise
 
 
 def draft_plan(
@@ -26,11 +32,9 @@ def draft_plan(
     decisions: Mapping[str, Decision],
     settings: PlanSettings,
 ) -> Plan:
-    known = graph.all_tensors()
-    groups = tuple(
-        ScaleGroup(names, _range(stats, [known[name] for name in names], settings))
-        for names in scale_groups(graph, stats.histograms)
-    )
+    if settings.format == MIXED:
+        decisions = _in_the_better_format(graph, decisions, stats.better_in_int8)
+    groups = _groups(graph, stats, settings.method, settings.main_format)
     noise = _tensor_noise(stats, groups)
     layers = {
         name: replace(decision, macs=stats.macs.get(name), noise=_layer_noise(stats, name, noise))
@@ -58,25 +62,63 @@ def residual_noise(stats: CalibrationStats, plan: Plan) -> float:
     return sum(_layer_noise(stats, name, noise) or 0.0 for name in plan.residuals)
 
 
-def _range(stats: CalibrationStats, tensors: Sequence[gs.Tensor], settings: PlanSettings) -> float:
+def warn_if_mixed_blindly(settings: PlanSettings) -> None:
+    """For a source that has no predictions of noise."""
+    if settings.format == MIXED:
+        warn(
+            "choosing between FP8 and INT8 takes real samples in --calib, and no --fast. Every "
+            "layer that FP8 can run is FP8."
+        )
+
+
+def _in_the_better_format(
+    graph: Graph, decisions: Mapping[str, Decision], better_in_int8: Iterable[str]
+) -> dict[str, Decision]:
+    nodes, result = graph.by_name(), dict(decisions)
+    for name in (name for name in better_in_int8 if name in result and result[name].format is FP8):
+        reason = f"{result[name].reason}; INT8 since it loses less than FP8"
+        result[name] = quantized_decision(replace(result[name], reason=reason), nodes[name], INT8)
+    return result
+
+
+def _groups(
+    graph: Graph, stats: CalibrationStats, method: str, format: Format
+) -> tuple[ScaleGroup, ...]:
+    known, groups = graph.all_tensors(), []
+    for names in () if format.is_for_weights_alone else scale_groups(graph, stats.histograms):
+        tensors = [known[name] for name in names]
+        int8_amax = None if format is INT8 else _range(stats, tensors, method, INT8)
+        groups.append(ScaleGroup(names, _range(stats, tensors, method, format), int8_amax))
+    return tuple(groups)
+
+
+def _range(
+    stats: CalibrationStats, tensors: Sequence[gs.Tensor], method: str, format: Format
+) -> float:
     names = [tensor.name for tensor in tensors]
-    amax = _fitted_range(stats, names, settings)
+    amax = _fitted_range(stats, names, method, format)
     largest = {name: stats.histograms[name].largest for name in names}
     bounds = [least_range(tensor, largest[tensor.name]) for tensor in tensors]
-    if settings.method == "auto" and not all(bounds):
+    if method == "auto" and not all(bounds):
         values = min((stats.counts[name] for name in names if name in stats.counts), default=None)
         amax = with_headroom(amax, max(largest.values()), values)
+        if format is FP8:
+            amax = with_fp8_headroom(amax)
     return max(amax, *bounds)
 
 
-def _fitted_range(stats: CalibrationStats, tensors: Sequence[str], settings: PlanSettings) -> float:
-    if settings.method == "auto" and stats.sensitivity:
-        noise = np.sum([stats.sensitivity[name].curve for name in tensors], axis=0)
+def _fitted_range(
+    stats: CalibrationStats, tensors: Sequence[str], method: str, format: Format
+) -> float:
+    known = [stats.sensitivity[name] for name in tensors if name in stats.sensitivity]
+    if method == "auto" and known and known[0].format is format:
+        noise = np.sum([each.curve for each in known], axis=0)
         if noise.any():  # some output depends on the tensors
-            return float(THRESHOLDS[np.argmin(noise)] * stats.sensitivity[tensors[0]].unit)
+            # FP8's curve is flat for octaves, and its widest end is the safe one.
+            best = np.argmin(noise) if format is INT8 else np.argmax(noise <= _FLAT * noise.min())
+            return float(THRESHOLDS[best] * known[0].unit)
     # The widest: clipping one member would cost more than a finer step saves the others.
-    format = settings.main_format
-    return max(threshold(stats.histograms[name], settings.method, format) for name in tensors)
+    return max(threshold(stats.histograms[name], method, format) for name in tensors)
 
 
 def _tensor_noise(stats: CalibrationStats, groups: Iterable[ScaleGroup]) -> dict[str, float]:
@@ -85,7 +127,8 @@ def _tensor_noise(stats: CalibrationStats, groups: Iterable[ScaleGroup]) -> dict
         for name in filter(stats.sensitivity.__contains__, group.tensors):
             known = stats.sensitivity[name]
             ranges = THRESHOLDS[::-1] * known.unit
-            noise[name] = float(np.interp(group.amax, ranges, known.curve[::-1]))
+            amax = group.range_in(known.format)
+            noise[name] = float(np.interp(amax, ranges, known.curve[::-1]))
     return noise
 
 

@@ -17,12 +17,14 @@ from trtq.plan.placement import residual_adds
 from trtq.plan.plan import Plan
 from trtq.progress import log
 from trtq.recover import search
+from trtq.recover.costs import SparingCosts
 from trtq.results import Accuracy
 
 MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its simulation
 NOISE_DB = 1.0  # a smaller difference between two plans could be chance
 _HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
 _MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
+_WORTH_THE_BYTES_DB = 0.5
 _LOOSER = 1.5  # which costs the activations 3.5 dB, so it wins only where clipping costs more
 # A metric's shortfall, as the dB that steer the search. They decide no verdict.
 _METRIC_MET_DB = -3.0
@@ -57,6 +59,7 @@ class MetricTarget:
 class _Trial(NamedTuple):
     layers: list[str]
     least_gain_db: float
+    reason: str = "spared: it causes much error for little work"
 
 
 class Guard:
@@ -102,36 +105,31 @@ class Guard:
         """Give every range more room, if the judged samples are clipped so that this is better."""
         if not start.plan.groups:
             return start
-        groups = tuple(replace(each, amax=each.amax * _LOOSER) for each in start.plan.groups)
+        groups = tuple(each.widened(_LOOSER) for each in start.plan.groups)
         measured = self.measure(replace(start.plan, groups=groups), "Trying wider ranges")
         return measured if measured.sqnr_db - start.sqnr_db >= search.WORTHWHILE_DB else start
 
-    def spare(self, start: Measured, other_noise: float) -> Measured:
+    def spare(
+        self, start: Measured, other_noise: float, costs: SparingCosts = search.UNKNOWN_COSTS
+    ) -> Measured:
         """Keep a few cheap, harmful layers in float, if that measures better.
 
         `other_noise` is predicted noise that no layer answers for.
         """
         if start.sqnr_db >= search.GOOD_ENOUGH_DB:
             return start
-        harmful = search.cheap_and_harmful(start.plan, other_noise)
-        costless = search.without_work(start.plan, harmful)
-        trials = []
-        if harmful != costless:
-            trials.append(_Trial(harmful, least_gain_db=search.WORTHWHILE_DB))
-        if costless:
-            trials.append(_Trial(costless, least_gain_db=0.0))
-        for trial in trials:
-            plan = start.plan.sparing(trial.layers, "spared: it causes much error for little work")
+        for trial in _sparing_trials(start.plan, other_noise, costs):
+            plan = start.plan.sparing(trial.layers, trial.reason)
             measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
             if measured.sqnr_db - start.sqnr_db >= trial.least_gain_db:
                 return measured
         return start
 
-    def hold(self, start: Measured) -> Measured:
+    def hold(self, start: Measured, costs: SparingCosts = search.UNKNOWN_COSTS) -> Measured:
         """The plan with the least moved that meets the targets. Raises CheckError if none does."""
-        found = self._search(start)
+        found = self._search(start, costs)
         if not self._meets(found):
-            found = self._after_widening(start, found)
+            found = self._after_widening(start, found, costs)
         if not self._meets(found):
             raise CheckError(self._failure(found))
         return Measured(found.plan, replace(found.accuracy, min_sqnr_db=self._floor))
@@ -143,12 +141,12 @@ class Guard:
             replace(measured.accuracy, min_sqnr_db=self._floor) if self._meets(measured) else None
         )
 
-    def _search(self, start: Measured) -> Measured:
+    def _search(self, start: Measured, costs: SparingCosts) -> Measured:
         """If no number of layers in float is enough, the plan with all of them moved."""
         start = self._scored(start) if start.low_db >= self._floor else start
         if self._meets(start):
             return start
-        order, tried = search.ranked(start.plan), {0: start}
+        order, tried = search.ranked(start.plan, costs), {0: start}
         goal = self._floor + MARGIN_DB if start.low_db < self._floor else self._floor
 
         def shortfall_db(each: Measured) -> float:
@@ -174,7 +172,7 @@ class Guard:
         passing = [each for each in tried.values() if self._meets(each)]
         return max(passing, key=lambda each: each.low_db, default=tried[len(order)])
 
-    def _after_widening(self, start: Measured, floated: Measured) -> Measured:
+    def _after_widening(self, start: Measured, floated: Measured, costs: SparingCosts) -> Measured:
         """`floated` has no layer left to move, and still misses a target. FP16 may be the cause."""
         if floated.plan is start.plan and not start.plan.quantized_layers:
             return self._widened_to_the_targets(floated)
@@ -186,7 +184,7 @@ class Guard:
             return floated if floated.plan.quantized_layers or self._meets(wide) else wide
         if floated.plan is start.plan:
             return self._scored(widened)
-        return self._search(self.measure(replace(start.plan, fp32=widened.plan.fp32)))
+        return self._search(self.measure(replace(start.plan, fp32=widened.plan.fp32)), costs)
 
     def _widened_to_the_targets(self, start: Measured) -> Measured:
         """For a float engine. One with nothing left in FP16 is not what was asked for."""
@@ -273,7 +271,8 @@ class Guard:
             remedies.append("let the guard move them")
         elif self._fp16_nodes(plan):
             state = f"even with no layer in {plan.format}"
-            remedies.append("try --remainder fp32" if plan.groups else "build without --fp16")
+            is_quantizing = plan.groups or plan.format.is_for_weights_alone
+            remedies.append("try --remainder fp32" if is_quantizing else "build without --fp16")
         else:
             state = "even with everything in FP32"
             if last.sqnr_db < search.GOOD_ENOUGH_DB:
@@ -283,6 +282,18 @@ class Guard:
             f"the accuracy target cannot be met: {missed}, {state}. Nothing was written. "
             f"{advice[0].upper()}{advice[1:]}."
         )
+
+
+def _sparing_trials(plan: Plan, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+    if costs.growth:
+        layers = search.harmful_for_their_size(plan, costs)
+        budget = f"{search.MOST_GROWTH:.0%} more bytes in all"
+        reason = f"spared: it causes much error for its size, within a budget of {budget}"
+        return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
+    harmful = search.cheap_and_harmful(plan, other_noise, costs)
+    costless = search.without_work(plan, harmful)
+    trials = [_Trial(harmful, least_gain_db=search.WORTHWHILE_DB)] if harmful != costless else []
+    return [*trials, _Trial(costless, least_gain_db=0.0)] if costless else trials
 
 
 def _widened(plan: Plan, nodes: Collection[str]) -> Plan:

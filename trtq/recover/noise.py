@@ -48,10 +48,16 @@ def _errors(format: Format) -> Array:
 
 
 class ActivationNoise:
-    """One tensor's tables. A `half` is 0 or 1. `runs` were calibrated on, and some were probed."""
+    """One tensor's tables. A `half` is 0 or 1. `runs` were calibrated on, and some were probed.
+    With no `format` the tensor stays float."""
 
     def __init__(
-        self, name: str, halves: Sequence[ChannelStats], probe: Probe, runs: int, format: Format
+        self,
+        name: str,
+        halves: Sequence[ChannelStats],
+        probe: Probe,
+        runs: int,
+        format: Format | None,
     ) -> None:
         whole, probed = halves[0] + halves[1], max(probe.runs, 1)
         empty = np.zeros((len(whole.largest), BINS))
@@ -63,8 +69,9 @@ class ActivationNoise:
         magnitudes = self.peak[:, None] * CENTRES
 
         # variance = E[x²] - E[x]², by channel
-        power = (self.counts * magnitudes**2).sum(1) / np.maximum(self.counts.sum(1), 1)
-        self.variance = np.maximum(power - whole.mean**2, _LEAST_VARIANCE * power)
+        self.mean = whole.mean
+        self.power = (self.counts * magnitudes**2).sum(1) / np.maximum(self.counts.sum(1), 1)
+        self.variance = np.maximum(self.power - self.mean**2, _LEAST_VARIANCE * self.power)
         # drift = E[(the mean in one run - the mean in all)²]: what all positions of a run share
         self.drift = probe.drift.get(name, empty[:, 0]) / probed
 
@@ -98,7 +105,7 @@ class ActivationNoise:
 
         A Clip cuts at `bound` whatever the threshold, so above that only the step grows.
         """
-        if unit <= 0:
+        if unit <= 0 or self.format is None:
             return np.zeros(len(THRESHOLDS))
         shift = _PER_OCTAVE * np.log2(gains / unit) - _LOWEST + 0.5
         bins = np.clip(self._logs[half] + shift[:, None], 0, len(_MAGNITUDES) - 1).astype(np.intp)
@@ -128,7 +135,7 @@ class WeightNoise:
         noise = taps * sum over o, i of  E[e²] (sum(g_o²) variance_i + sum(g_o)² drift_i)
 
     The first term differs between positions and averages out. The second is what a whole sample
-    shares, so it adds up. The input's mean is left out, as bias correction removes that error.
+    shares, so it adds up. So does the input's mean, unless bias correction removes that error.
     """
 
     magnitudes: Array  # [group, output, input]: the largest tap
@@ -136,9 +143,13 @@ class WeightNoise:
     squares: Array  # [group, output]: sum(g²)
     coherent: Array  # likewise: sum(g)²
     source: ActivationNoise
+    spec: QuantSpec
+    has_bias: bool
 
     @staticmethod
-    def of(layer: Weighted, source: ActivationNoise, probe: Probe) -> WeightNoise:
+    def of(
+        layer: Weighted, spec: QuantSpec, source: ActivationNoise, probe: Probe, *, has_bias: bool
+    ) -> WeightNoise:
         kernels = layer.kernels(layer.weight.values)
         taps = kernels.shape[3]
         magnitudes = np.abs(kernels[..., 0])
@@ -152,26 +163,26 @@ class WeightNoise:
             mean = total.reshape(layer.groups, -1) / max(probe.runs, 1)
             return np.asarray(mean * layer.node.attrs.get("alpha", 1.0) ** 2)
 
-        return WeightNoise(
-            magnitudes, taps, per_run(probe.squares), per_run(probe.coherent), source
-        )
+        squares, coherent = per_run(probe.squares), per_run(probe.coherent)
+        return WeightNoise(magnitudes, taps, squares, coherent, source, spec, has_bias)
 
     def input_peaks(self) -> Array:
         """For each input channel, its largest weight as a fraction of that output's largest."""
-        least_range = self.source.format.largest * FP16_TINY
+        least_range = self.spec.format.largest * FP16_TINY
         rows = np.maximum(self.magnitudes.max(2, keepdims=True), least_range)
         return np.asarray((self.magnitudes / rows).max(1).ravel())
 
-    def total(self, gains: Array) -> float:
-        """With the inputs times `gains`, and so the weights divided by them."""
+    def input_powers(self) -> Array:
+        """For each input channel, the mean square of its weights."""
+        return np.asarray(np.square(self.magnitudes, dtype=np.float64).mean(1).ravel())
+
+    def total(self, gains: Array, power: Array | None = None) -> float:
+        """With the inputs times `gains`, and so the weights divided by them. `power` stands in for
+        all that is known of the inputs."""
         groups, outputs, inputs = self.magnitudes.shape
-        gains, format = gains.reshape(groups, inputs), self.source.format
+        gains, format = gains.reshape(groups, inputs), self.spec.format
         rows = (self.magnitudes * (1 / gains[:, None]).astype(np.float32)).reshape(-1, inputs)
-        spec = (
-            QuantSpec(format, 1, format.block_sizes[0])
-            if format.block_sizes
-            else QuantSpec(format, 0)
-        )
+        spec = QuantSpec(format, 1 if self.spec.block_size else 0, self.spec.block_size)
         errors = format.rms_error(rows, spec.broadcast(weight_scales(rows, spec), 2))
         squared = np.square(errors, out=errors).reshape(groups, outputs, inputs)
 
@@ -179,6 +190,9 @@ class WeightNoise:
             scaled = (gains**2 * power.reshape(groups, inputs)).astype(np.float32)
             return np.asarray(np.einsum("goi,gi->go", squared, scaled))
 
+        if power is not None:
+            return float((self.squares * summed_over_inputs(power)).sum())
         averaging = self.squares * summed_over_inputs(self.source.variance)
-        adding_up = self.coherent * summed_over_inputs(self.source.drift)
+        shared = self.source.drift + (0 if self.has_bias else self.source.mean**2)
+        adding_up = self.coherent * summed_over_inputs(shared)
         return float(self.taps * (averaging + adding_up).sum())

@@ -14,9 +14,7 @@ import numpy as np
 from trtq.calibration.collect import ChannelStats, by_channel
 from trtq.evaluate.gradient import USUAL_RUNS, Gradients, gradient_workers, map_gradients
 from trtq.graph.ir import Graph
-from trtq.graph.layers import Weighted
 from trtq.plan.placement import Edge
-from trtq.recover.covariance import covariance
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
 from trtq.threads import spare_cores
@@ -40,7 +38,6 @@ class Probe:
     edges: dict[Edge, Any] = field(default_factory=dict)
     squares: dict[str, Array] = field(default_factory=dict)  # by layer and output: sum(g**2)
     coherent: dict[str, Array] = field(default_factory=dict)  # likewise: sum(g)**2
-    covariances: dict[tuple[str, int], Array] = field(default_factory=dict)  # by layer and half
     # By the run's position: sum(g**2 * range**2), which its noise is proportional to; its signal.
     noises: dict[int, float] = field(default_factory=dict)
     signals: dict[int, float] = field(default_factory=dict)
@@ -72,10 +69,9 @@ def run_probe(
     edges: Sequence[Edge],
     axes: Mapping[str, int | None],
     channels: Mapping[str, ChannelStats],
-    covariances: Sequence[Weighted],
     device: str,
 ) -> Probe:
-    """`channels` are of all calibration runs. `covariances` are the layers that need one.
+    """`channels` are of all calibration runs.
 
     It goes past the usual number of `runs` only while a few of them outweigh the rest.
     """
@@ -93,11 +89,6 @@ def run_probe(
                 probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
 
         with np.errstate(all="ignore"):
-            for layer in (each for each in covariances if each.node.name in found.squares):
-                x, mean = found.values[layer.data.name], means[layer.data.name]
-                probe.covariances[layer.node.name, position % 2] = covariance(
-                    layer, x, mean, position
-                )
             probe.squares = {name: rows.sum(0) for name, rows in found.squares.items()}
             probe.coherent = {name: (rows**2).sum(0) for name, rows in found.sums.items()}
         probe.noises[position] = sum(g2 * ranges[e.tensor] ** 2 for e, g2 in found.edges.items())

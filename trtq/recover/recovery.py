@@ -8,20 +8,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtq.calibration.collect import Observations
+from trtq.calibration.observe import observe
 from trtq.calibration.stats import CalibrationStats, Sensitivity
 from trtq.errors import InputError
 from trtq.evaluate.gradient import probe_runs
-from trtq.formats import Format
 from trtq.graph.branches import weights_shared_by_branches
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, weighted
+from trtq.options import MIXED
 from trtq.plan.placement import Edge, scale_groups
-from trtq.plan.plan import Adjustment, Pair
-from trtq.plan.settings import DISABLE_VARIABLE
+from trtq.plan.plan import Adjustment, Decision, Pair
+from trtq.plan.settings import DISABLE_VARIABLE, PlanSettings
 from trtq.recover.bias import BiasCorrection
-from trtq.recover.noise import ActivationNoise, WeightNoise
+from trtq.recover.channels import channel_axes
+from trtq.recover.fitted_formats import FittedFormats, fitted_formats
+from trtq.recover.format_choice import better_in_int8
+from trtq.recover.input_rows import InputRows
+from trtq.recover.noise import ActivationNoise
 from trtq.recover.probe import MOST_RUNS, Probe, run_probe
+from trtq.recover.range_search import RangeSearch
 from trtq.recover.rounding import WeightRounding
 from trtq.recover.smoothing import Smoothing
 from trtq.recover.technique import Evidence, Recovered, Technique
@@ -32,7 +37,7 @@ _SUSPECT = 4.0  # times the median run's predicted noise
 _MOST_SUSPECTS = 3
 
 # In this order: each works on the weights that those before it leave.
-TECHNIQUES: tuple[Technique, ...] = (Smoothing(), WeightRounding(), BiasCorrection())
+TECHNIQUES: tuple[Technique, ...] = (Smoothing(), RangeSearch(), WeightRounding(), BiasCorrection())
 
 
 def enabled_techniques(disabled: Collection[str]) -> list[Technique]:
@@ -55,66 +60,97 @@ def summarize(adjustments: Iterable[Adjustment]) -> tuple[str, ...]:
 
 def recover(
     graph: Graph,
-    stats: CalibrationStats,
-    observed: Observations,
     samples: Samples,
     runs: Sequence[int],
     *,
-    techniques: Sequence[Technique],
-    format: Format,
+    settings: PlanSettings,
+    decisions: Mapping[str, Decision],
     output_weights: Mapping[str, Array],
     edges: Sequence[Edge],
-    axes: Mapping[str, int | None],
     shapes: Mapping[str, Shape],
     device: str,
     kept: Sequence[Pair] = (),
-) -> CalibrationStats:
-    """`stats` with the sensitivities and the techniques' adjustments added.
+) -> tuple[CalibrationStats, CalibrationStats]:
+    """The statistics of `runs`: plain, and with the sensitivities and the techniques' adjustments.
 
-    `observed` is of the same `runs`. `output_weights` are a `Judge`'s. `kept` are the pairs that
-    the model came with.
+    `output_weights` are a `Judge`'s. `kept` are the pairs that the model came with.
     """
-    first, second = observed.halves
-    if not second:  # one run alone leaves nothing to check a fit against
-        techniques, second = (), first
-    first, second = second | first, first | second  # a rare branch may be in one half only
-    halves = {name: (first[name], second[name]) for name in axes}
-    locked, shared = {pair.node for pair in kept}, weights_shared_by_branches(graph)
-    readers = _readers(graph, [edge for edge in edges if edge.node not in locked], axes)
+    techniques, axes = enabled_techniques(settings.disabled), channel_axes(graph, edges, shapes)
+
+    def formats_with(in_int8: Collection[str] = ()) -> FittedFormats:
+        main, block_size = settings.main_format, settings.block_size
+        return fitted_formats(graph, decisions, edges, main, block_size, in_int8)
+
+    formats, locked = formats_with(), {pair.node for pair in kept}
+    free = [edge for edge in edges if edge.node not in locked and edge.node in formats.weights]
+    readers, shared = _readers(graph, free, axes), weights_shared_by_branches(graph)
     layers = [x for each in readers.values() for x in each if x.weight.name not in shared]
-    needs = [technique.needs(layers, format) for technique in techniques]
-    probe = run_probe(
-        graph,
-        samples,
-        probe_runs(runs, shapes, edges, MOST_RUNS),
-        shapes=shapes,
-        weights=output_weights,
-        edges=edges,
-        axes=axes,
-        channels={name: one + other for name, (one, other) in halves.items()},
-        covariances=list({x.node.name: x for each in needs for x in each.covariances}.values()),
-        device=device,
-    )
-    evidence = Evidence(
-        graph=graph,
-        format=format,
-        edges=edges,
-        groups=scale_groups(graph, axes),
-        axes=axes,
-        readers=readers,
-        shapes=shapes,
-        peaks=observed.peaks,
-        fixed=[*output_weights, *(tensor.name for tensor in graph.outputs)],
-        locked=locked,
-        halves=halves,
-        probe=probe,
-        activations={n: ActivationNoise(n, halves[n], probe, len(runs), format) for n in axes},
-    )
+    needing = [layer for each in techniques for layer in each.needs(layers, formats.weights).rows]
+    with InputRows(needing, len(runs)) as rows:
+        plain, observed = observe(
+            graph, samples, runs, shapes, axes=axes, by_channel=True, device=device, tap=rows.add
+        )
+        if not edges:
+            return plain, plain
+        first, second = observed.halves
+        if not second:  # one run alone leaves nothing to check a fit against
+            techniques, second = [], first
+        first, second = second | first, first | second  # a rare branch may be in one half only
+        halves = {name: (first[name], second[name]) for name in axes}
+        probe = run_probe(
+            graph,
+            samples,
+            probe_runs(runs, shapes, edges, MOST_RUNS),
+            shapes=shapes,
+            weights=output_weights,
+            edges=edges,
+            axes=axes,
+            channels={name: one + other for name, (one, other) in halves.items()},
+            device=device,
+        )
+
+        def evidence_for(formats: FittedFormats) -> Evidence:
+            return Evidence(
+                graph=graph,
+                formats=formats,
+                edges=edges,
+                groups=scale_groups(graph, axes),
+                axes=axes,
+                readers=readers,
+                shapes=shapes,
+                peaks=observed.peaks,
+                fixed=[*output_weights, *(tensor.name for tensor in graph.outputs)],
+                locked=locked,
+                halves=halves,
+                probe=probe,
+                rows=rows,
+                activations={
+                    name: ActivationNoise(name, each, probe, len(runs), formats.tensors.get(name))
+                    for name, each in halves.items()
+                },
+            )
+
+        evidence = evidence_for(formats)
+        if settings.format == MIXED:
+            smoothing = [each for each in techniques if isinstance(each, Smoothing)]
+            in_int8 = _fitted(evidence_for(formats_with(decisions)), smoothing)
+            chosen = better_in_int8(evidence, _fitted(evidence, smoothing), in_int8)
+            plain = replace(plain, better_in_int8=chosen)
+            evidence = evidence_for(formats_with(chosen))
+        return plain, _with_recovery(plain, evidence, _fitted(evidence, techniques), runs)
+
+
+def _fitted(evidence: Evidence, techniques: Sequence[Technique]) -> Recovered:
     recovered = _unadjusted(evidence)
     for technique in techniques:
         technique.fit(evidence, recovered)
+    return recovered
 
-    histograms = dict(stats.histograms)
+
+def _with_recovery(
+    stats: CalibrationStats, evidence: Evidence, recovered: Recovered, runs: Sequence[int]
+) -> CalibrationStats:
+    histograms, curves = dict(stats.histograms), recovered.curves
     for name, gains in recovered.gains.items():
         if (gains != 1).any():
             histograms[name] = evidence.activations[name].histogram(gains)
@@ -123,12 +159,12 @@ def recover(
         histograms=histograms,
         recovery=tuple(recovered.adjustments),
         sensitivity={
-            name: Sensitivity(recovered.units[name], recovered.curves[name].astype(np.float32))
-            for name in axes
+            name: Sensitivity(recovered.units[name], curves[name].astype(np.float32), format)
+            for name, format in evidence.formats.tensors.items()
         },
-        shares=_shares(edges, probe),
+        shares=_shares(evidence.edges, evidence.probe) if evidence.formats.tensors else {},
         weight_noise=recovered.weight_noise,
-        suspects=_suspects(probe, runs),
+        suspects=_suspects(evidence.probe, runs),
     )
 
 
@@ -166,8 +202,7 @@ def _unadjusted(evidence: Evidence) -> Recovered:
                 *(activation.curve(half, ones, unit, np.inf) for half in (0, 1))
             )
             for layer in evidence.readers.get(name, ()):
-                noise = WeightNoise.of(layer, activation, evidence.probe)
-                recovered.weight_noise[layer.node.name] = noise.total(ones)
+                recovered.weight_noise[layer.node.name] = evidence.weight_noise(layer).total(ones)
     return recovered
 
 

@@ -9,11 +9,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trtq.plan.plan import Plan
+from trtq.recover.costs import SparingCosts
 
 GOOD_ENOUGH_DB = 35.0
 WORTHWHILE_DB = 2.0
 MOST_LAYERS = 6
 MOST_MACS = 0.03
+MOST_CONVERSIONS = 0.15  # of the elements that quantized layers read and write
+MOST_GROWTH = 0.15  # of the bytes of weights in blocks
+UNKNOWN_COSTS = SparingCosts()
+_FEW_LAYERS = 3  # whose average conversions even a shallow model can afford
+_ONE_MORE_KERNEL = 0.001  # of the MACs
 _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
 _LEAST_SHARE = 0.04  # of the remaining noise, for a layer to be worth giving up
@@ -21,32 +27,57 @@ _MOST_TRIALS = 10
 _MOST_WIDENING_TRIALS = 32
 
 
-def ranked(plan: Plan) -> list[str]:
-    """The quantized layers that a search may move, by the noise they cause per unit of work."""
+def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
+    """The quantized layers that a search may move, by the noise they cause for what that costs."""
     free = {name: d for name, d in plan.layers.items() if d.is_quantized and not d.pinned}
-    overhead = 0.001 * sum(plan.layer_macs.values()) + 1  # a layer's reformatting
-    return sorted(free, key=lambda n: -(free[n].noise or 0) / ((free[n].macs or 0) + overhead))
+    total = sum(plan.layer_macs.values()) + 1
+
+    def cost(name: str) -> float:
+        if name in costs.growth:
+            return costs.growth[name]
+        conversions = costs.conversions([name]) * MOST_MACS / MOST_CONVERSIONS
+        return (free[name].macs or 0) / total + conversions + _ONE_MORE_KERNEL
+
+    return sorted(free, key=lambda name: -(free[name].noise or 0) / cost(name))
 
 
-def cheap_and_harmful(plan: Plan, other_noise: float) -> list[str]:
-    """The handful of layers within the budget whose noise is greatest, if that is worth having.
+def cheap_and_harmful(plan: Plan, other_noise: float, costs: SparingCosts) -> list[str]:
+    """The handful of layers within the budgets whose noise is greatest, if that is worth having.
 
     `other_noise` is predicted noise that no layer answers for.
     """
     noise = {name: plan.layers[name].noise or 0.0 for name in plan.quantized_layers}
     macs = plan.layer_macs
     budget, total = MOST_MACS * sum(macs.values()), sum(noise.values()) + other_noise
-    affordable = [name for name in ranked(plan) if macs[name] <= budget and noise[name]]
+    most_conversions = max(MOST_CONVERSIONS, _FEW_LAYERS / max(len(noise), 1))
+
+    def is_affordable(names: Sequence[str]) -> bool:
+        has_little_work = sum(macs[name] for name in names) <= budget
+        return has_little_work and costs.conversions(names) <= most_conversions
+
+    affordable = [name for name in ranked(plan, costs) if noise[name] and is_affordable([name])]
     candidates = sorted(affordable, key=lambda name: -noise[name])[:_CANDIDATES]
     choices = (
         choice
         for count in range(MOST_LAYERS + 1)
         for choice in itertools.combinations(candidates, count)
-        if sum(macs[name] for name in choice) <= budget
+        if is_affordable(choice)
     )
     best = max(choices, key=lambda choice: sum(noise[name] for name in choice))
     left = total - sum(noise[name] for name in best)
     return [name for name in best if noise[name] > _LEAST_SHARE * left]
+
+
+def harmful_for_their_size(plan: Plan, costs: SparingCosts) -> list[str]:
+    """The layers in blocks that cause more than their share of the noise, within the budget."""
+    total = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
+    chosen, room, all_growth = [], MOST_GROWTH, sum(costs.growth.values())
+    for name in ranked(plan, costs):
+        growth = costs.growth.get(name, np.inf)
+        if growth <= room and (plan.layers[name].noise or 0.0) > total * growth / all_growth:
+            chosen.append(name)
+            room -= growth
+    return chosen
 
 
 def without_work(plan: Plan, names: list[str]) -> list[str]:

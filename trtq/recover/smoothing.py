@@ -7,6 +7,10 @@ weights that undo it, which helps some layers and hurts others. This is SmoothQu
 
     gain = room ** alpha * (its largest weight) ** beta.
 
+Where only weights are quantized, the same gains even out the weights that share a block, and shrink
+those that meet the weakest inputs. That is AWQ (Lin et al., 2023). Sizes are then by root mean
+square, and an input counts only with what rounding cannot cancel.
+
 Each recipe for alpha and beta is fitted to one half of the samples and scored on the other, and the
 best, or none, is refitted to all.
 """
@@ -19,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trtq.disjoint_sets import DisjointSets
+from trtq.formats import INT8
 from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.recover.channels import (
     MAX_GAIN,
@@ -32,6 +37,7 @@ from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
 
 _WORTHWHILE = 0.9  # of the noise without smoothing
+_LEAST_SIZE = 0.25  # of the mean: an input whose weights are dead needs no steps of its own
 _MANTISSA_STEPS = 64  # gains keep six bits, so that they are exact in FP16
 
 
@@ -48,6 +54,9 @@ _RECIPES = [
     *(_Recipe(1.0, 0, floor, margin) for floor, margin in ((0, 1.5), (0.25, 2.0), (0, 3.0))),
     *(_Recipe(alpha, 1 - alpha, 0.1) for alpha in (0.25, 0.5, 0.75)),
 ]
+_RECIPES_FOR_FP8 = [_Recipe(0.5, 0, 0)]  # its error is relative, but for the faintest values
+_RECIPES_FOR_WEIGHTS = [_Recipe(0, 1, 0), _Recipe(0.25, 0.75, 0.1), _Recipe(0.5, 0.5, 0.1)]
+_WORTHWHILE_FOR_WEIGHTS = 0.97  # nothing of it can fail on unseen values
 
 
 class Smoothing(Technique):
@@ -112,17 +121,23 @@ def _coupled(
     return [[groups[index] for index in part] for part in sets.partition(range(len(groups)))]
 
 
+def _credited(sizes: Array, quantile: float) -> Array:
+    rank = int(quantile * (len(sizes) - 1))
+    return np.asarray(np.maximum(sizes, np.partition(sizes, rank)[rank] + 1e-30))
+
+
 class _GainSearch:
     """Over scale groups that share gains. `half` is 0 or 1, or None for all samples."""
 
     def __init__(
         self, groups: list[tuple[str, ...]], evidence: Evidence, constraints: SmoothingConstraints
     ) -> None:
-        self._groups, self._activations = groups, evidence.activations
+        self._groups, self._evidence, self._activations = groups, evidence, evidence.activations
         names = [name for group in groups for name in group]
         self.variables = np.unique(np.concatenate([constraints.variables[n] for n in names]))
         self.slots = {n: np.searchsorted(self.variables, constraints.variables[n]) for n in names}
         self._free = self.variables != PINNED
+        self._formats = {evidence.formats.tensors.get(name) for name in names} - {None}
         self._bounds = {name: constraints.bounds.get(name, np.inf) for name in names}
         self._ceiling = constraints.ceiling[self.variables]
         self._floor = np.full(len(self.variables), 1 / MAX_GAIN)
@@ -130,39 +145,57 @@ class _GainSearch:
             self._floor[self.slots[name]] = 1  # less would let a channel past the Clip's bound
 
         self._noises: dict[str, tuple[str, WeightNoise]] = {}  # by layer, with the tensor it reads
-        self._weight_peaks = np.full(len(self.variables), 1 / MAX_GAIN)
+        self._weight_sizes = np.full(len(self.variables), 1 / MAX_GAIN)
         for name in names if self._free.any() else ():
             for layer in evidence.readers.get(name, ()):
-                noise = WeightNoise.of(layer, self._activations[name], evidence.probe)
+                noise = evidence.weight_noise(layer)
                 self._noises[layer.node.name] = name, noise
-                np.maximum.at(self._weight_peaks, self.slots[name], noise.input_peaks())
+                if self._formats:
+                    np.maximum.at(self._weight_sizes, self.slots[name], noise.input_peaks())
+                else:
+                    powers = noise.input_powers()
+                    sizes = np.maximum(np.sqrt(powers / max(powers.mean(), 1e-60)), _LEAST_SIZE)
+                    np.maximum.at(self._weight_sizes, self.slots[name], sizes)
 
     def best_recipe(self) -> _Recipe:
-        if not self._free.any():
+        if not self._free.any() or not (self._formats or self._noises):
             return _NONE
-        scores = {recipe: self._noise(recipe) for recipe in _RECIPES}
+        recipes = _RECIPES_FOR_FP8 if self._formats else _RECIPES_FOR_WEIGHTS
+        recipes = _RECIPES if INT8 in self._formats else recipes
+        scores = {recipe: self._noise(recipe) for recipe in recipes}
         best = min(scores, key=scores.__getitem__)
-        return best if scores[best] < _WORTHWHILE * self._noise(_NONE) else _NONE
+        worthwhile = _WORTHWHILE if self._formats else _WORTHWHILE_FOR_WEIGHTS
+        return best if scores[best] < worthwhile * self._noise(_NONE) else _NONE
 
     def gains(self, recipe: _Recipe, half: int | None) -> Array:
         ones = np.ones(len(self.variables))
         if recipe == _NONE:
             return ones
-        room = np.full(len(ones), MAX_GAIN)
-        for name, unit in self.units(ones, half).items():
-            largest = self._largest(name, half)
-            rank = int(recipe.floor * (len(largest) - 1))
-            credited = np.maximum(largest, np.partition(largest, rank)[rank] + 1e-30)
-            limit = min(unit, self._bounds[name])
-            if limit > 0:
-                np.minimum.at(room, self.slots[name], limit / credited)
-        room = np.maximum(room / recipe.margin, 1)
-        gains = room**recipe.alpha * self._weight_peaks**recipe.beta
-        gains /= (gains / room).max()  # so that the tensor's range stays as it is
+        room = np.maximum(self._room(recipe, half) / recipe.margin, 1)
+        evening = room if self._formats else self._room_by_power(recipe)
+        gains = evening**recipe.alpha * self._weight_sizes**recipe.beta
+        # So that the tensor's range stays as it is. With no range to keep, gains centre on 1.
+        gains /= (gains / room).max() if self._formats else np.median(gains)
         gains = np.clip(gains, self._floor, self._ceiling)
         mantissas, exponents = np.frexp(np.where(self._free, gains, 1))
         shortened = np.floor(mantissas * _MANTISSA_STEPS) / _MANTISSA_STEPS
         return np.asarray(np.ldexp(shortened, exponents))
+
+    def _room(self, recipe: _Recipe, half: int | None) -> Array:
+        room = np.full(len(self.variables), MAX_GAIN)
+        for name, unit in self.units(np.ones(len(room)), half).items():
+            limit = min(unit, self._bounds[name])
+            if limit > 0:
+                credited = _credited(self._largest(name, half), recipe.floor)
+                np.minimum.at(room, self.slots[name], limit / credited)
+        return room
+
+    def _room_by_power(self, recipe: _Recipe) -> Array:
+        room = np.full(len(self.variables), MAX_GAIN)
+        for name in dict.fromkeys(name for name, _ in self._noises.values()):
+            credited = _credited(np.sqrt(self._evidence.uncancelled(name)), recipe.floor)
+            np.minimum.at(room, self.slots[name], credited.max() / credited)
+        return room
 
     def units(self, gains: Array, half: int | None) -> dict[str, float]:
         """For each tensor, the largest value in its group."""
@@ -188,6 +221,12 @@ class _GainSearch:
 
     def _noise(self, recipe: _Recipe) -> float:
         """Of the activations, each group at its best range, and of the weights."""
+        if not self._formats:
+            gains = self.gains(recipe, None)
+            return sum(
+                noise.total(gains[self.slots[name]], self._evidence.uncancelled(name))
+                for name, noise in self._noises.values()
+            )
         curves = self._cross_validated(recipe)
         activations = sum(np.min(sum(curves[name] for name in group)) for group in self._groups)
         return float(activations + sum(self.weight_noise(self.gains(recipe, None)).values()))

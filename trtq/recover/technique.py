@@ -7,14 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
 from trtq.calibration.collect import ChannelStats
-from trtq.formats import Format
+from trtq.formats import QuantSpec
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted
-from trtq.plan.edits import scale_inputs
+from trtq.plan.edits import bias_input, scale_inputs
 from trtq.plan.placement import Edge
-from trtq.plan.plan import Adjustment
-from trtq.recover.noise import ActivationNoise
+from trtq.plan.plan import Adjustment, Edit
+from trtq.recover.fitted_formats import FittedFormats
+from trtq.recover.input_rows import InputRows
+from trtq.recover.layer_inputs import LayerInputs
+from trtq.recover.noise import ActivationNoise, WeightNoise
 from trtq.recover.probe import Probe
 from trtq.signature import Array, Shape
 
@@ -23,7 +28,7 @@ from trtq.signature import Array, Shape
 class Needs:
     """Statistics that are gathered only if a technique asks for them."""
 
-    covariances: Sequence[Weighted] = ()  # of these layers' inputs
+    rows: Sequence[Weighted] = ()  # of these layers' inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +39,40 @@ class Evidence:
     """
 
     graph: Graph
-    format: Format
+    formats: FittedFormats
     edges: Sequence[Edge]
     groups: Sequence[tuple[str, ...]]  # the tensors on those edges, by shared scale
     axes: Mapping[str, int | None]  # the channel axis of each
-    readers: Mapping[str, Sequence[Weighted]]  # the layers that read each along that axis
+    readers: Mapping[str, Sequence[Weighted]]  # the layers that read each, and have a format
     shapes: Mapping[str, Shape]
     peaks: Mapping[str, float]
     fixed: Collection[str]  # tensors that must keep their values
     locked: Collection[str]  # nodes that read a pair of the model's own, and take no edit
     halves: Mapping[str, Sequence[ChannelStats]]
     probe: Probe
+    rows: InputRows
     activations: Mapping[str, ActivationNoise]
+    _uncancelled: dict[str, Array] = field(default_factory=dict, init=False)
+
+    def has_bias(self, layer: Weighted) -> bool:
+        """Whether a layer of `graph` has a place for a correction."""
+        return bias_input(self.graph, layer.node) is not None
+
+    def uncancelled(self, tensor: str) -> Array:
+        """For each channel of a matrix product's input, the power that its weights' errors count
+        by once rounding has cancelled what it can."""
+        if tensor not in self._uncancelled:
+            source, layers = self.activations[tensor], self.readers[tensor]
+            power = source.power
+            if (rows := self.rows.read(layers[0])) is not None:
+                mean = source.mean * all(map(self.has_bias, layers))
+                power = LayerInputs(rows, 1, mean, np.ones(len(mean))).uncancelled[0]
+            self._uncancelled[tensor] = power
+        return self._uncancelled[tensor]
+
+    def weight_noise(self, layer: Weighted) -> WeightNoise:
+        spec, source = self.formats.weights[layer.node.name], self.activations[layer.data.name]
+        return WeightNoise.of(layer, spec, source, self.probe, has_bias=self.has_bias(layer))
 
 
 @dataclass
@@ -57,6 +84,12 @@ class Recovered:
     units: dict[str, float] = field(default_factory=dict)  # the largest value of its group
     curves: dict[str, Array] = field(default_factory=dict)  # its noise at THRESHOLDS * unit
     weight_noise: dict[str, float] = field(default_factory=dict)  # by layer
+
+    def add(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float = 1.0) -> None:
+        """An edit that serves one layer, whose weight is quantized by `spec`."""
+        fitted_to = spec.format, spec.block_size
+        self.adjustments.append(Adjustment(by.name, (edit,), edit.node, (), *fitted_to))
+        self.weight_noise[edit.node] *= noise_left
 
     def scaled_layers(self, evidence: Evidence) -> list[tuple[Weighted, str]]:
         """Each layer with the gains folded into its weight, and the tensor that it read before."""
@@ -76,7 +109,7 @@ class Technique(abc.ABC):
     name: ClassVar[str]  # in stored plans, and in TRTQ_DISABLE
     summary: ClassVar[str]  # what a report counts
 
-    def needs(self, layers: Sequence[Weighted], format: Format) -> Needs:
+    def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
         return Needs()
 
     @abc.abstractmethod

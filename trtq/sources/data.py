@@ -13,20 +13,22 @@ from trtq.evaluate.judge import Judge
 from trtq.graph.ir import Graph
 from trtq.lower.lowering import lower
 from trtq.ort.survey import require_runnable, tensor_shapes, unseen_nodes, untaken_nodes
-from trtq.plan.attention import Block, Surveyed, attention_blocks, fusable_blocks
+from trtq.plan.attention import Block, Tokens, attention_blocks, fusable_blocks, surveyed
 from trtq.plan.complete import complete
 from trtq.plan.overrides import checked_against, starting_decisions
-from trtq.plan.placement import Edge, candidate_edges, edge_tensors, quantized_edges
-from trtq.plan.plan import Decision, Pair, Plan
+from trtq.plan.placement import candidate_edges, edge_tensors, quantized_edges
+from trtq.plan.plan import Decision, Plan
 from trtq.plan.protection import protected, without_unseen
 from trtq.plan.settings import PlanSettings
 from trtq.progress import log, warn
 from trtq.recover import search
 from trtq.recover.channels import channel_axes
-from trtq.recover.draft import draft_plan, residual_noise
+from trtq.recover.costs import sparing_costs
+from trtq.recover.draft import draft_plan, residual_noise, warn_if_mixed_blindly
+from trtq.recover.focus import focused, unfocused
 from trtq.recover.fused_attention import with_fused_attention
 from trtq.recover.guard import NOISE_DB, Measured
-from trtq.recover.recovery import enabled_techniques, recover
+from trtq.recover.recovery import recover
 from trtq.results import Accuracy
 from trtq.samples.split import Split, split_runs
 from trtq.samples.store import Samples
@@ -71,9 +73,10 @@ def plan_from_data(
         decisions = without_unseen(decisions, unseen)
     kept = start.model_pairs if start else ()
     survey = functools.cache(lambda: tensor_shapes(graph, samples, device))
-    blocks: dict[Block, int] = {}
-    if not (start or settings.fast) and attention_blocks(graph):
-        blocks = fusable_blocks(graph, survey())
+    blocks: dict[Block, Tokens] = {}
+    format = settings.main_format
+    if not (start or settings.fast or format.is_for_weights_alone) and attention_blocks(graph):
+        blocks = fusable_blocks(graph, survey(), format)
     products = {name for block in blocks for name in block.products}
     edges = [e for e in candidate_edges(graph, decisions, kept, products) if e.node not in unseen]
     stats = _reusable_stats(graph, cached, origin, settings, edge_tensors(edges))
@@ -107,6 +110,7 @@ def plan_from_data(
             stats, _ = observe(
                 graph, samples, range(len(samples)), shapes, axes=axes, device=device
             )
+        warn_if_mixed_blindly(settings)
         return planned(draft(stats), stats, Accuracy())
 
     with Judge(
@@ -114,8 +118,17 @@ def plan_from_data(
     ) as judge:
         guard, plain = simulating_guard(graph, judge, goals, target), None
         if stats is None:
-            plain, stats = _calibrate(
-                graph, samples, split.fitted, shapes, edges, kept, judge, settings
+            plain, stats = recover(
+                graph,
+                samples,
+                split.fitted,
+                settings=settings,
+                decisions=decisions,
+                output_weights=judge.weights,
+                edges=edges,
+                shapes=shapes,
+                device=device,
+                kept=kept,
             )
         best = guard.measure(draft(stats))
         if _is_far_below_its_prediction(best) and not given:
@@ -130,13 +143,25 @@ def plan_from_data(
                 best, stats = measured, plain
         if not given and _is_far_below_its_prediction(best):
             best = guard.loosen(best)
-        held = guard.hold(guard.spare(best, residual_noise(stats, best.plan)))
+        costs = sparing_costs(graph, best.plan, shapes)
+        spared = guard.spare(best, residual_noise(stats, best.plan), costs)
+        start_of_search = focused(
+            graph,
+            spared,
+            goals.floor_db,
+            samples,
+            split.fitted,
+            shapes=shapes,
+            weights=judge.weights,
+            device=device,
+        )
+        held = unfocused(guard.hold(start_of_search, costs), spared)
         best = with_fused_attention(graph, held, blocks, guard, residual_noise(stats, held.plan))
         inputs = {name: values.shape for name, values in samples[0].items()}
         stats = replace(
             stats,
             variants=() if given or choices else measure_variants(graph, best.plan, guard, held),
-            attention=None if best is held else Surveyed(max(blocks.values()), inputs),
+            attention=None if best is held else surveyed(blocks.values(), inputs),
         )
     suspects = [run for run in stats.suspects if run not in split.judged and run < len(samples)]
     accuracy = _with_suspects(best, graph, samples, sorted(suspects), shapes, goals, target)
@@ -174,6 +199,7 @@ def _with_own_pairs(plan: Plan, own: Plan) -> Plan:
 
 def _refitted(graph: Graph, choices: Plan, stats: CalibrationStats, settings: PlanSettings) -> Plan:
     settings = replace(settings, method=choices.method, remainder=choices.remainder)
+    settings = replace(settings, format=choices.format.name, block_size=choices.block_size)
     plan = draft_plan(graph, choices.model, stats, choices.layers, settings)
     ranges = plan.ranges
     adds = [e.node for e in quantized_edges(graph, (), choices.residuals) if e.tensor in ranges]
@@ -208,40 +234,6 @@ def _was_measured_alike(cached: Cached, origin: Origin, settings: PlanSettings) 
     return entry.settings == settings and not settings.metric and entry.origin.names == origin.names
 
 
-def _calibrate(
-    graph: Graph,
-    samples: Samples,
-    runs: Sequence[int],
-    shapes: Mapping[str, Shape],
-    edges: Sequence[Edge],
-    kept: Sequence[Pair],
-    judge: Judge,
-    settings: PlanSettings,
-) -> tuple[CalibrationStats, CalibrationStats]:
-    """The statistics without recovery, and with it."""
-    techniques, axes = enabled_techniques(settings.disabled), channel_axes(graph, edges, shapes)
-    plain, observed = observe(
-        graph, samples, runs, shapes, axes=axes, by_channel=True, device=judge.device
-    )
-    if not edges:
-        return plain, plain
-    return plain, recover(
-        graph,
-        plain,
-        observed,
-        samples,
-        runs,
-        techniques=techniques,
-        format=settings.main_format,
-        output_weights=judge.weights,
-        edges=edges,
-        axes=axes,
-        shapes=shapes,
-        device=judge.device,
-        kept=kept,
-    )
-
-
 def _reusable_stats(
     graph: Graph,
     cached: Cached | None,
@@ -252,8 +244,8 @@ def _reusable_stats(
     """The cache's, if this run would gather the same."""
 
     def gathered_by(origin: Origin, settings: PlanSettings) -> tuple[object, ...]:
-        how = settings.fast, settings.format, settings.disabled, settings.custom_ops
-        return origin.digest, origin.device, how
+        how = settings.fast, settings.disabled, settings.custom_ops
+        return origin.digest, origin.device, how, settings.full_format
 
     if cached is None or cached.entry.trtq_version != __version__:
         return None

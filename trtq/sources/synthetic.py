@@ -11,7 +11,7 @@ from trtq.plan.overrides import starting_decisions
 from trtq.plan.placement import candidate_edges, edge_tensors
 from trtq.plan.protection import protected, without_unseen
 from trtq.plan.settings import PlanSettings
-from trtq.recover.draft import draft_plan
+from trtq.recover.draft import draft_plan, warn_if_mixed_blindly
 from trtq.results import Calibration
 from trtq.samples.store import Samples
 from trtq.sources.planned import Planned, Source
@@ -28,6 +28,7 @@ def plan_from_synthetic(
     axes = dict.fromkeys(edge_tensors(edges))
     stats, _ = observe(graph, samples, runs, shapes, axes=axes, device=device)
     decisions = protected(decisions, stats.macs, stats.exact_layers)
+    warn_if_mixed_blindly(settings)
     plan = draft_plan(graph, digest, stats, decisions, settings)
     return Planned(
         plan=replace(plan, residuals=tuple(name for name in plan.residuals if name not in unseen)),

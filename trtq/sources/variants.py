@@ -27,8 +27,8 @@ def measure_variants(
     """Those that differ from `plan`, and meet the guard's targets as it does. `known` is one that
     has met them."""
     found: dict[tuple[str, ...], Accuracy | None] = {(): None}
-    for target, is_short in itertools.product((DEFAULT_TARGET, RTX), (True, False)):
-        floats = better_in_float(graph, plan, target, is_short=is_short)
+    for target, fuses in itertools.product((DEFAULT_TARGET, RTX), (True, False)):
+        floats = better_in_float(graph, plan, target, fuses=fuses)
         placed = with_floats(graph, plan, floats)
         if tuple(floats) in found:
             continue
@@ -43,8 +43,8 @@ def placed_for(
     graph: Graph, planned: Planned, target: Target, profiles: Sequence[Profile]
 ) -> tuple[Plan, Accuracy]:
     """A plan that has a figure, and none for this target, is built as it was measured."""
-    is_short, own = stays_fused(planned.stats.attention, profiles), planned.accuracy
-    floats = better_in_float(graph, planned.plan, target, is_short=is_short)
+    fuses = stays_fused(planned.stats.attention, profiles, planned.plan.format)
+    floats, own = better_in_float(graph, planned.plan, target, fuses=fuses), planned.accuracy
     if floats and own.sqnr_db is None:
         return with_floats(graph, planned.plan, floats), own
     for variant in planned.stats.variants:

@@ -104,6 +104,8 @@ class StoredPlan:
         _refuse_repeats("layer", (layer.name for layer in self.layers))
         _refuse_repeats("tensor", (name for group in self.groups for name in group.tensors))
         _refuse_repeats("pair", ((pair.node, pair.slot) for pair in self.model_pairs))
+        if self.quantized_format.is_for_weights_alone and self.groups:
+            raise ValueError(f"it has `groups`, which {self.quantized_format.name} has no use for")
         if self.block_size not in (None, *self.quantized_format.block_sizes):
             raise ValueError(f"{self.quantized_format} has no block_size of {self.block_size}")
         for group in self.groups:
@@ -179,7 +181,7 @@ def same_numerics(plan: Plan, other: Plan) -> bool:
             for name, decision in each.layers.items()
             if decision.op not in WORKING_OPS.difference(LAYER_OPS) or decision.precision != "fp16"
         }
-        arrays = codec.to_data({"recovery": each.recovery, "pairs": each.model_pairs})
+        arrays = integrity.checksum([each.recovery, each.model_pairs])
         return precisions, each.groups, set(each.residuals), each.remainder, each.fp32, arrays
 
     return essence(plan) == essence(other)
@@ -208,7 +210,7 @@ def read_plan(path: Path, digest: str, content_digest: str | None = None) -> Pla
     """The result's `model` is `digest` if the plan is for that model, and otherwise another's."""
     try:
         with path.open("rb") as stream:
-            data, arrays = strict_json.read_json(stream), None
+            data, arrays = strict_json.read_json(stream, path.stat().st_size), None
         if codec.format_of(data, PLAN_FORMAT) == 1:
             data, arrays = format1.migrate_plan(data)
         stored = codec.from_data(StoredPlan, data, arrays)

@@ -9,18 +9,18 @@ from typing import IO, Any
 
 from trtq.store.codec import Malformed
 
-MOST_BYTES = 128 << 20
+MOST_BYTES = 128 << 20  # and twice the file's size, since a large model has a large plan
 MOST_VALUES = 2_000_000  # each takes up to 200 bytes in memory, however short its text
 _BLOCK_BYTES = 1 << 20
 
 
-def read_json(stream: IO[bytes]) -> Any:
+def read_json(stream: IO[bytes], file_size: int = 0) -> Any:
     """Raises Malformed, and whatever reading `stream` raises."""
     content, values = bytearray(), 0
     while block := stream.read(_BLOCK_BYTES):
         content += block
         values += count_values(block)
-        check_limits(len(content), values)
+        check_limits(len(content), values, file_size)
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -36,10 +36,11 @@ def count_values(text: bytes) -> int:
     return sum(map(text.count, (b",", b"[", b"{")))
 
 
-def check_limits(size: int, values: int) -> None:
-    if size > MOST_BYTES or values > MOST_VALUES:
+def check_limits(size: int, values: int, file_size: int) -> None:
+    most = MOST_BYTES + 2 * file_size
+    if size > most or values > MOST_VALUES:
         raise Malformed(
-            f"it is over the limit of {MOST_BYTES >> 20} MiB or {MOST_VALUES:,} values of JSON"
+            f"it is over the limit of {most >> 20} MiB or {MOST_VALUES:,} values of JSON"
         )
 
 
