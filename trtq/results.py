@@ -289,6 +289,7 @@ class CacheEntry:
     data: str = ""
     samples: int | None = None
     sqnr_db: float | None = None
+    formats: tuple[str, ...] = ()  # that it has a result for; `sqnr_db` is the first one's
     current: bool = False  # a build without data uses it
     path: str
     warnings: tuple[str, ...] = ()

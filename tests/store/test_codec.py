@@ -38,7 +38,7 @@ def test_arrays_come_back_bit_for_bit_and_are_stored_once(array):
     assert len(np.load(io.BytesIO(base64.b64decode(data["arrays"]))).files) == 1
 
 
-@pytest.mark.parametrize("array", [np.array([None]), np.array(["text"]), np.zeros(99)])
+@pytest.mark.parametrize("array", [np.array([None]), np.array(["text"]), np.zeros(999)])
 def test_pickles_text_and_huge_arrays_are_refused(array, monkeypatch):
     monkeypatch.setattr(codec, "MOST_ARRAY_BYTES", 500)
     with pytest.raises(codec.Malformed, match="arrays"):

@@ -13,6 +13,7 @@ from trtq.commands import conclude, engine_report, float_engine, on_gpu, refresh
 from trtq.commands.context import working_on
 from trtq.commands.engine_attempts import Attempts, Shipped
 from trtq.commands.format_support import (
+    following_plan,
     require_backend_runs,
     require_gpu_runs,
     require_target_runs,
@@ -63,6 +64,7 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
         if options.target is not None:
             require_target_runs(options, target)
         model = load_model(source)
+        options = following_plan(model, options)
         formats: tuple[str, ...] = ()
         if options.format or model.is_quantized:
             formats = result_formats(model, options, target)
@@ -139,6 +141,9 @@ class _BuildCommand:
                 return self.run(stale=stored)
             if stored != earlier and self._request.samples is not None:  # another replica built it
                 cached = find_current(source, options.cache_dir, is_used=False)
+                if cached:
+                    entry = cached.entry.for_format(*self._request.settings.full_format)
+                    cached = cached._replace(entry=entry)
                 self._request = replace(self._request, cached=cached)
             return self._keep(stored) if self._needs_no_plan(stored) else self._compare(stored)
 

@@ -104,6 +104,7 @@ def _describe(file: EntryFile, source: ModelSource | None, *, current: bool = Fa
         data=entry.origin.description,
         samples=entry.origin.samples,
         sqnr_db=entry.accuracy.sqnr_db,
+        formats=tuple(dict.fromkeys(part.settings.format for part in entry.parts)),
         current=current,
         path=str(file.path),
         warnings=(*entry.origin.warnings, *entry.warnings),

@@ -8,7 +8,7 @@ from pathlib import Path
 from trtq import files
 from trtq.commands import conclude
 from trtq.commands.context import working_on
-from trtq.commands.format_support import require_own_format, require_target_runs
+from trtq.commands.format_support import following_plan, require_own_format, require_target_runs
 from trtq.commands.goals import criteria_for
 from trtq.commands.importable import warn_of_unimportable
 from trtq.commands.model import Model, float_graph, load_model
@@ -48,6 +48,7 @@ def run_calibrate(
     with working_on(source, options) as warnings:
         require_target_runs(options, options.chosen_target())
         model = load_model(source)
+        options = following_plan(model, options)
         require_own_format(model, options)
         if model.is_quantized and table is not None:
             raise InputError(

@@ -3,19 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from trtq.checks.rules import check_quantization
 from trtq.commands.model import Model
 from trtq.errors import InputError, MachineError
+from trtq.files import is_device
 from trtq.formats import FP8, INT4, INT8
 from trtq.graph.quantizers import formats_in, is_dq
 from trtq.options import BuildOptions, QuantizeOptions
 from trtq.progress import warn
 from trtq.releases.formats import SUPPORT, formats_run_by
 from trtq.requantize.repair import repair
+from trtq.store.plan_file import read_plan
 from trtq.targets import Target
 from trtq.tensorrt import cuda, remedies
 from trtq.tensorrt.compat import Backend
+
+OptionsT = TypeVar("OptionsT", bound=QuantizeOptions)
+
+
+def following_plan(model: Model, options: OptionsT) -> OptionsT:
+    """`options`, with the format of their --plan. Refuses a flag for another."""
+    if options.plan is None or model.is_quantized or is_device(options.plan):
+        return options
+    plan = read_plan(options.plan, model.source.digest)
+    if options.format and plan.format.name not in _asked(options):
+        raise InputError(
+            f"the plan {options.plan} is for {plan.format}. Pass --{plan.format.name}, or make a "
+            "plan for this format with --save-plan."
+        )
+    if options.block_size not in (None, plan.block_size or INT4.block_sizes[0]):
+        raise InputError("--plan holds each layer's block size already. Drop --block-size.")
+    return replace(
+        options, fp8=plan.format is FP8, int4=plan.format is INT4, block_size=plan.block_size
+    )
 
 
 def result_formats(model: Model, options: QuantizeOptions, target: Target) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trtq.commands import conclude
 from trtq.commands.context import working_on
-from trtq.commands.format_support import require_target_runs, result_formats
+from trtq.commands.format_support import following_plan, require_target_runs, result_formats
 from trtq.commands.importable import require_importable
 from trtq.commands.model import load_model
 from trtq.commands.planning import default_stem
@@ -26,6 +26,7 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
     with working_on(source, options) as warnings:
         require_target_runs(options, target)
         model = load_model(source)
+        options = following_plan(model, options)
         precision = result_formats(model, options, target)[0]
         with open_request(model, options) as request:
             stem = default_stem(model, request, options, precision, output_given=output is not None)

@@ -104,16 +104,23 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
     folders = cache.cache_folders(options.cache_dir, model.source.path)
     cached = find_current(model.source, options.cache_dir, is_used=calib is None)
 
+    format, block_size = options.format or PlanSettings.format, options.block_size
+    if model.is_quantized:  # its Q/DQ decide, and what samples add to them is INT8
+        format, block_size = PlanSettings.format, None
+    if cached:
+        cached = cached._replace(entry=cached.entry.for_format(format, block_size))
+
     # Without data, what the options leave open is as it was when the cache was filled.
     if calib is None and cached:
         defaults, origin = cached.entry.settings, cached.entry.origin
+        if defaults.format == format:
+            block_size = block_size or defaults.block_size
     else:
         defaults = PlanSettings(remainder=AS_WRITTEN) if model.is_quantized else PlanSettings()
         origin = None
     settings = resolve_settings(options, defaults, calibrates=origin is None)
-    if model.is_quantized:  # its Q/DQ decide, and what samples add to them is INT8
-        settings = replace(settings, format=PlanSettings.format, block_size=None)
-    elif calib is Source.TABLE:
+    settings = replace(settings, format=format, block_size=block_size)
+    if calib is Source.TABLE and not model.is_quantized:
         require_int8(f"--calib {options.calib}", options)
     if options.feedback and calib is not Source.DATA and not (origin and origin.feedback):
         warn("--feedback has no effect without samples in --calib, or an entry that had it.")

@@ -45,12 +45,13 @@ def output_rows(accuracy: Accuracy) -> list[tuple[str, ...]]:
 
 
 def format_entries(entries: Sequence[CacheEntry]) -> str:
-    rows = [("Id", "Model", "Data", "Samples", "SQNR dB", "State")]
+    rows = [("Id", "Model", "Data", "Samples", "Formats", "SQNR dB", "State")]
     for entry in entries:
         samples = "-" if entry.samples is None else str(entry.samples)
         sqnr = "-" if entry.sqnr_db is None else f"{entry.sqnr_db:.1f}"
         state = entry.problem or ("current" if entry.current else "kept")
-        rows.append((entry.id, entry.model, entry.data, samples, sqnr, state))
+        formats = ", ".join(entry.formats) or "-"
+        rows.append((entry.id, entry.model, entry.data, samples, formats, sqnr, state))
     return _table(rows) if entries else "No entries."
 
 

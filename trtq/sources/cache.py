@@ -7,9 +7,10 @@ from dataclasses import replace
 from trtq.calibration.stats import CalibrationStats
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
-from trtq.plan.overrides import Changes, amended, checked_against
+from trtq.plan.overrides import Changes, amended, checked_against, starting_decisions
 from trtq.plan.placement import candidate_edges
 from trtq.plan.plan import Plan
+from trtq.plan.protection import protected
 from trtq.plan.settings import PlanSettings
 from trtq.plan.stored_arrays import check_recovery
 from trtq.progress import warn
@@ -27,18 +28,48 @@ def plan_from_cache(
     """The entry's plan, with this run's `changes`."""
     entry, name = cached.entry, f"the cache entry {cached.path}"
     plan = _allowing_for_unseen_layers(graph, checked_against(graph, entry.plan, name), entry.stats)
-    if changes.method not in (None, plan.method):
-        check_stats(graph, entry.stats, name)
-        redrawn = draft_plan(graph, plan.model, entry.stats, plan.layers, settings)
+    stats = entry.stats
+    if entry.settings.full_format != settings.full_format:
+        check_stats(graph, stats, name)
+        plan, stats = _in_another_format(graph, plan, entry, settings)
+    elif changes.method not in (None, plan.method):
+        check_stats(graph, stats, name)
+        redrawn = draft_plan(graph, plan.model, stats, plan.layers, settings)
         plan = replace(redrawn, residuals=plan.residuals, remainder=plan.remainder, fp32=plan.fp32)
     plan = checked_against(graph, amended(graph, plan, changes), name)
     repeat_warnings(entry)
     return Planned(
         plan=plan,
         provenance=cached_provenance(cached, plan),
-        stats=entry.stats,
+        stats=stats,
         accuracy=cached_accuracy(cached, plan),
     )
+
+
+def _in_another_format(
+    graph: Graph, old: Plan, entry: Entry, settings: PlanSettings
+) -> tuple[Plan, CalibrationStats]:
+    """Ranges and smoothing hold in any format. What was fitted to a weight's codes, and what was
+    predicted or measured, does not."""
+    known = " and ".join(dict.fromkeys(part.settings.title for part in entry.parts))
+    warn(
+        f"the cache entry was made for {known}. So {settings.title} gets no fitted "
+        "rounding and no guard, which can cost many dB. Run once with --calib, and the entry "
+        "serves both."
+    )
+    stats = replace(entry.stats, shares={}, weight_noise={}, variants=(), attention=None)
+    has_ranges = not settings.main_format.is_for_weights_alone  # which are those after smoothing
+    smoothing = (each for each in stats.recovery if has_ranges and not each.layer)
+    stats = replace(stats, recovery=tuple(smoothing))
+    settings = replace(settings, include=())  # attention may have no ranges
+    decisions = protected(starting_decisions(graph, settings), stats.macs, stats.exact_layers)
+    edges = candidate_edges(graph, decisions)
+    unseen = {edge.node for edge in edges if edge.tensor not in stats.histograms}
+    for name in unseen & decisions.keys():
+        decisions[name] = old.layers[name].in_float(old.layers[name].reason, float_type="fp32")
+    plan = draft_plan(graph, old.model, stats, decisions, settings)
+    residuals = tuple(name for name in plan.residuals if name not in unseen)
+    return replace(plan, residuals=residuals, remainder=old.remainder, fp32=old.fp32), stats
 
 
 def _allowing_for_unseen_layers(graph: Graph, plan: Plan, stats: CalibrationStats) -> Plan:

@@ -1,4 +1,5 @@
-"""One cache entry: the record of a run with data, as gzipped JSON.
+"""One cache entry: the record of a run with data, as gzipped JSON. Runs on the same data in other
+number formats are part of it.
 
 It is one file that never changes, so runs that share a cache cannot mix their parts. The gzip
 checksum shows damage, and its own shows an edit, after which its accuracy would be another plan's.
@@ -12,7 +13,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from trtq.version import __version__
 
 CACHE_FORMAT = 2
 FOLDER = "calib_cache"
+_LARGE_BYTES = 1 << 24  # mostly base64 of what is deflated already
 _UNBOUNDED = ("peaks", "max_error", "curve", "noise", "weight_noise")
 
 
@@ -62,6 +64,27 @@ class Entry:
     accuracy: Accuracy
     plan: Plan
     stats: CalibrationStats
+    others: tuple[Entry, ...] = ()  # one for each other format, with no others of their own
+
+    @property
+    def parts(self) -> list[Entry]:
+        return [replace(self, others=()), *self.others]
+
+    def for_model(self, digest: str) -> Entry:
+        return joined([replace(part, plan=replace(part.plan, model=digest)) for part in self.parts])
+
+    def for_format(self, format: str, block_size: int | None = None) -> Entry:
+        """The same entry with that format's part in front, if it has one."""
+
+        def differences(part: Entry) -> tuple[bool, bool]:
+            name, size = part.settings.full_format
+            return name != format, block_size not in (None, size)
+
+        return joined(sorted(self.parts, key=differences))
+
+
+def joined(parts: Sequence[Entry]) -> Entry:
+    return replace(parts[0], others=tuple(parts[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +100,7 @@ class _StoredEntry:
     plan: StoredPlan
     stats: CalibrationStats
     checksum: str = ""  # of the three above
+    others: tuple[_StoredEntry, ...] = ()
 
 
 class Cached(NamedTuple):
@@ -106,14 +130,20 @@ def cache_folders(chosen: Path | None, model: Path | None) -> list[Path]:
 
 def encode_entry(entry: Entry) -> bytes:
     """Equal entries give equal bytes."""
-    values: dict[str, Any] = vars(entry) | {"plan": to_stored(entry.plan)}
-    stored = _StoredEntry(**values)
     try:
-        text = json.dumps(codec.to_data(replace(stored, checksum=_checksum(stored)))).encode()
-        strict_json.check_limits(len(text), strict_json.count_values(text))
+        text = json.dumps(codec.to_data(_to_stored(entry))).encode()
+        content = gzip.compress(text, 6 if len(text) < _LARGE_BYTES else 1, mtime=0)
+        strict_json.check_limits(len(text), strict_json.count_values(text), len(content))
     except codec.Malformed as error:
         raise InputError(f"the cache entry cannot be written: {error}.") from None
-    return gzip.compress(text, 6, mtime=0)
+    return content
+
+
+def _to_stored(entry: Entry) -> _StoredEntry:
+    changed = {"plan": to_stored(entry.plan), "others": tuple(map(_to_stored, entry.others))}
+    values: dict[str, Any] = vars(entry) | changed
+    stored = _StoredEntry(**values)
+    return replace(stored, checksum=_checksum(stored))
 
 
 def read_entry(path: Path, digests: Collection[str] = ()) -> Entry:
@@ -121,9 +151,9 @@ def read_entry(path: Path, digests: Collection[str] = ()) -> Entry:
     data = None
     try:
         with gzip.open(path) as stream:
-            data = strict_json.read_json(stream)  # type: ignore[arg-type]
-        stored = _decode(data)
-        if digests and stored.plan.model not in digests:
+            data = strict_json.read_json(stream, path.stat().st_size)  # type: ignore[arg-type]
+        parts = _decode(data)
+        if digests and any(part.plan.model not in digests for part in parts):
             raise codec.Malformed("it is another model's")
     except (ValueError, gzip.BadGzipFile, EOFError, RecursionError, zlib.error) as error:
         if _is_from_a_newer_release(data):
@@ -131,8 +161,12 @@ def read_entry(path: Path, digests: Collection[str] = ()) -> Entry:
         raise UnusableEntry(path, EntryFault.DAMAGED, error) from None
     except OSError as error:
         raise UnusableEntry(path, EntryFault.UNREADABLE, error.strerror) from None
+    return joined([_from_stored(part) for part in parts])
+
+
+def _from_stored(stored: _StoredEntry) -> Entry:
     values = {each.name: getattr(stored, each.name) for each in fields(Entry)}
-    values["plan"] = from_stored(stored.plan)
+    values.update(plan=from_stored(stored.plan), others=())
     return Entry(**values)
 
 
@@ -153,22 +187,28 @@ def _is_from_a_newer_release(data: Any) -> bool:
     return isinstance(data.get("trtq_version"), str) and is_newer(data["trtq_version"])
 
 
-def _decode(data: Any) -> _StoredEntry:
+def _decode(data: Any) -> list[_StoredEntry]:
     arrays = None
     if codec.format_of(data, CACHE_FORMAT) == 1:
         data, arrays = format1.migrate_entry(data)
     elif isinstance(data.get("plan"), dict):
         codec.format_of(data["plan"], PLAN_FORMAT)
     stored = codec.from_data(_StoredEntry, data, arrays)
+    parts = [replace(part, others=()) for part in (stored, *stored.others)]
+    for part in parts:
+        _check_part(part)
+    return parts
+
+
+def _check_part(stored: _StoredEntry) -> None:
     if stored.checksum == _checksum(stored):  # what a run measured stands, even if not finite
         unmeasured = replace(stored, accuracy=Accuracy(), stats=CalibrationStats())
         integrity.check_numbers(unmeasured, unbounded=_UNBOUNDED)
-        return stored
+        return
     integrity.check_numbers(stored, unbounded=_UNBOUNDED)
     _check_stats(stored.stats)
     if stored.checksum and not is_newer(stored.trtq_version):  # that may cover keys unknown here
         raise codec.Malformed("it was edited; to change a plan, use --save-plan and --plan")
-    return stored
 
 
 def _checksum(stored: _StoredEntry) -> str:

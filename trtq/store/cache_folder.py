@@ -49,13 +49,13 @@ class EntryFile:
             return read_entry(self.path)
         entry = read_entry(self.path, () if self.has_alias else source.digests)
         specs = {spec.name: spec for spec in source.inputs}
-        for name, ends in entry.origin.shapes.items():
+        for name, ends in (item for part in entry.parts for item in part.origin.shapes.items()):
             is_known = name in specs and all(map(specs[name].accepts, ends))
             if not is_known or any(size < 0 for shape in ends for size in shape):
                 raise UnusableEntry(
                     self.path, EntryFault.DAMAGED, f"{name!r} has impossible shapes"
                 )
-        return replace(entry, plan=replace(entry.plan, model=source.digest))
+        return entry.for_model(source.digest)
 
 
 def entry_files(folder: Path, source: ModelSource | None = None) -> list[EntryFile]:

@@ -21,7 +21,7 @@ import msgspec
 if TYPE_CHECKING:  # reports have no arrays, and the command line starts without NumPy
     from trtq.signature import Array
 
-MOST_ARRAY_BYTES = 256 << 20
+MOST_ARRAY_BYTES = 256 << 20  # and twice their packed size
 _HEADER_BYTES = 128  # of one array in the archive
 T = TypeVar("T")
 
@@ -91,9 +91,9 @@ def format_of(data: Any, newest: int) -> int:
 def _pack(arrays: Mapping[str, Any]) -> str:
     import numpy as np
 
-    _check_size(sum(array.nbytes + _HEADER_BYTES for array in arrays.values()))
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
+    _check_size(sum(array.nbytes + _HEADER_BYTES for array in arrays.values()), archive.tell())
     return base64.b64encode(archive.getvalue()).decode()
 
 
@@ -107,7 +107,7 @@ def _unpack(text: Any) -> dict[str, Array]:
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(base64.b64decode(text))) as archive:
             members = archive.zip.infolist() if archive.zip else []
-            _check_size(sum(member.file_size for member in members))
+            _check_size(sum(member.file_size for member in members), len(text) * 3 // 4)
             if any(member.compress_type > zipfile.ZIP_DEFLATED for member in members):
                 raise ValueError("they are not deflated")  # only then is the size heeded
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
@@ -120,6 +120,7 @@ def _unpack(text: Any) -> dict[str, Array]:
     return arrays
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_ARRAY_BYTES:
-        raise Malformed(f"its `arrays` unpack to over the limit of {MOST_ARRAY_BYTES >> 20} MiB")
+def _check_size(size: int, packed: int) -> None:
+    most = MOST_ARRAY_BYTES + 2 * packed
+    if size > most:
+        raise Malformed(f"its `arrays` unpack to over the limit of {most >> 20} MiB")

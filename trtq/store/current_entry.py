@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from trtq import files
 from trtq.errors import InputError, TrtqError
+from trtq.formats import FORMATS
 from trtq.graph.source import ModelSource
 from trtq.progress import warn
 from trtq.store import cache_folder
@@ -22,6 +24,7 @@ from trtq.store.cache import (
     cache_folders,
     encode_entry,
     is_newer,
+    joined,
 )
 from trtq.store.cache_folder import EntryFile
 from trtq.store.plan_file import same_numerics
@@ -94,7 +97,7 @@ def find_current(
         return None
     first = candidates[0]
     for other in candidates[1:] if is_used else ():
-        if not _is_same_result(first.entry, other.entry):
+        if not _covers(first.entry, other.entry):
             warn(
                 f"this model has more than one current cache entry: {first} in "
                 f"{first.file.path.parent} is used, and {other} in {other.file.path.parent} is "
@@ -107,16 +110,25 @@ def find_current(
 def keep_entry(source: ModelSource, cache_dir: Path | None, entry: Entry) -> Path:
     """Make `entry` current, also beside the model if it has entries there. Those that it replaces
     are kept, and a warning says how to go back. Raises TrtqError if the first folder refuses."""
-    name = source.path.name if source.path else source.stem
-    entry = replace(entry, model_name=name, plan=replace(entry.plan, model=source.content_digest))
-    content = encode_entry(entry)
+    entry = replace(entry, model_name=source.path.name if source.path else source.stem)
     first, *others = cache_folders(cache_dir, source.path)
-    path, found = _store(first, source, entry, content)
+    earlier = []
+    for folder in others:
+        with contextlib.suppress(InputError):
+            earlier += read_state(folder, source).current
+    with cache_folder.changing(first):  # so that runs in two formats both end up in the entry
+        before = state_of(cache_folder.entry_files(first, source), source).current
+        entry = _with_other_formats(entry, [*before, *earlier]).for_model(source.content_digest)
+        content = encode_entry(entry)
+        path, found = _store(first, source, entry, content, before)
     replaced = {each.file.id: (each, [first]) for each in found}
     for folder in others:
         try:
             if cache_folder.entry_files(folder, source):
-                for each in _store(folder, source, entry, content)[1]:
+                with cache_folder.changing(folder):
+                    before = state_of(cache_folder.entry_files(folder, source), source).current
+                    found = _store(folder, source, entry, content, before)[1]
+                for each in found:
                     replaced.setdefault(each.file.id, (each, []))[1].append(folder)
         except TrtqError as error:
             warn(f"{folder}, beside the model, was not brought up to date: {error}")
@@ -141,21 +153,37 @@ def use_command(source: ModelSource, cache_dir: Path | None, id: str) -> str:
     return shlex.join(words)
 
 
+def _with_other_formats(entry: Entry, current: Sequence[OpenedEntry]) -> Entry:
+    """What the same data gave in other formats stays in the entry, in an order of its own."""
+    parts = {entry.settings.full_format: entry}
+    for part in (part for each in current[:1] for part in each.entry.parts):
+        if part.origin.digest == entry.origin.digest and not is_newer(part.trtq_version):
+            parts.setdefault(part.settings.full_format, part)
+
+    def place(part: Entry) -> tuple[object, ...]:
+        return list(FORMATS.values()).index(part.settings.main_format), part.settings.full_format
+
+    return joined(sorted(parts.values(), key=place))
+
+
 def _store(
-    folder: Path, source: ModelSource, entry: Entry, content: bytes
+    folder: Path, source: ModelSource, entry: Entry, content: bytes, before: Sequence[OpenedEntry]
 ) -> tuple[Path, list[OpenedEntry]]:
-    """The entry's file, and the entries with another result that were current until now."""
-    with cache_folder.changing(folder):
-        before = state_of(cache_folder.entry_files(folder, source), source).current
-        file = cache_folder.add_entry(folder, source, content)
-        cache_folder.make_current(file, source)
-        replaced = []
-        for each in before:
-            if not _is_same_result(each.entry, entry):
-                replaced.append(each)
-            elif each.file.id != file.id and _is_redundant(each):
-                cache_folder.remove_entry(each.file)
+    """The entry's file, and those of the entries that were current `before` with another result."""
+    file = cache_folder.add_entry(folder, source, content)
+    cache_folder.make_current(file, source)
+    replaced = []
+    for each in before:
+        if not _covers(entry, each.entry):
+            replaced.append(each)
+        elif each.file.id != file.id and _is_redundant(each):
+            cache_folder.remove_entry(each.file)
     return file.path, replaced
+
+
+def _covers(entry: Entry, other: Entry) -> bool:
+    """Whether `entry` has every result that `other` has."""
+    return all(any(_is_same_result(mine, part) for mine in entry.parts) for part in other.parts)
 
 
 def _is_same_result(first: Entry, second: Entry) -> bool:
@@ -163,7 +191,8 @@ def _is_same_result(first: Entry, second: Entry) -> bool:
 
     def asked(entry: Entry) -> tuple[object, ...]:
         shape_options = json.dumps(entry.shape_options, sort_keys=True)  # a tuple equals a list
-        return entry.origin.digest, entry.settings, shape_options
+        settings = replace(entry.settings, block_size=entry.settings.full_format[1])
+        return entry.origin.digest, settings, shape_options
 
     return asked(first) == asked(second) and same_numerics(first.plan, second.plan)
 
@@ -179,7 +208,7 @@ def _warn_if_stale(beside: Path, source: ModelSource, entry: Entry) -> None:
         current = read_state(beside, source).current
     except InputError:
         return
-    if current and not _is_same_result(current[0].entry, entry):
+    if current and not _covers(entry, current[0].entry):
         warn(
             f"{beside}, beside the model, still has the entry {current[0]}, and a build without "
             f"--cache-dir uses it. To replace it, run this again with --cache-dir "
