@@ -8,9 +8,10 @@ from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
 from trtq.graph.opset import raise_opset
 from trtq.lower.branches import fit_to_branches
+from trtq.lower.flatten_rows import flatten_rows
 from trtq.lower.for_parser import fit_to_parser
 from trtq.lower.fp16 import convert_to_fp16
-from trtq.lower.ort_defaults import shield_biases
+from trtq.lower.ort_defaults import shield_from_defaults
 from trtq.lower.qdq import insert_pairs, narrow_weights
 from trtq.lower.qdq_to_dq import fold_weight_quantizers
 from trtq.lower.upsampling import rewrite_upsampling
@@ -33,6 +34,7 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
         weights = rewrite_upsampling(graph, weights)
     if not plan.target.takes_quantized_constants:
         narrow_weights(graph, [pair for pair in weights if pair.node in plan.fp16])
+    flatten_rows(graph, weights)
     pairs = (*plan.activation_pairs, *weights)
     graph = raise_opset(graph, max((pair.spec.format.lowest_opset for pair in pairs), default=0))
     insert_pairs(graph, pairs, plan.fp16)
@@ -40,5 +42,5 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
         fold_weight_quantizers(graph)
     share_equal_weights(graph)
     fit_to_branches(graph, plan.target)
-    shield_biases(graph)
+    shield_from_defaults(graph)
     return fit_to_parser(nested(graph), plan.target)

@@ -1,4 +1,4 @@
-"""Keep ONNX Runtime's default optimizations from ruining a model with FP16 scales.
+"""Keep ONNX Runtime's default optimizations from ruining a model with FP16 scales or FP8.
 
 Its WeightBiasQuantization pass turns a quantized layer's bias into `round(bias / step)`, where
 `step` is the product of the two scales, and it computes both in FP16. The quotient can overflow and
@@ -11,6 +11,9 @@ the weight's scales. So, only where the pass would do harm:
   fusion.
 - A convolution that must have one scale gets its bias from an Add, since the pass then looks at no
   length. That is the last resort: nothing shows that mainline TensorRT folds the Add back.
+
+Other passes take a Q for an integer's, and delete the Relu or the Clip before it. They leave a Q
+alone whose zero point is a graph input, so those of FP8 activations are declared as one.
 """
 
 from __future__ import annotations
@@ -19,8 +22,9 @@ import copy
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
+from trtq.formats import FP8
 from trtq.graph.constants import along
 from trtq.graph.ir import Graph, given, op_of, producer
 from trtq.graph.layers import weight_axis
@@ -32,7 +36,17 @@ from trtq.plan.edits import bias_input
 _MOST_ERROR = 2.0**-9  # of a bias: two of FP16's own roundings
 
 
-def shield_biases(graph: Graph) -> None:
+def shield_from_defaults(graph: Graph) -> None:
+    open_ended = _shielded_biases(graph) | _shielded_zero_points(graph)
+    if open_ended:
+        graph.header = copy.deepcopy(graph.header)
+        others = [value for value in graph.header.graph.input if value.name not in open_ended]
+        del graph.header.graph.input[:]
+        graph.header.graph.input.extend([*others, *open_ended.values()])
+
+
+def _shielded_biases(graph: Graph) -> dict[str, ValueInfoProto]:
+    """Returns the graph inputs to declare."""
     open_ended = {}
     for layer in list(graph.nodes):
         found = _harmed_bias(graph, layer)
@@ -49,11 +63,25 @@ def shield_biases(graph: Graph) -> None:
             )
         elif _reaches_a_quantizer(layer):
             _add_bias_afterwards(graph, layer)
-    if open_ended:
-        graph.header = copy.deepcopy(graph.header)
-        others = [value for value in graph.header.graph.input if value.name not in open_ended]
-        del graph.header.graph.input[:]
-        graph.header.graph.input.extend([*others, *open_ended.values()])
+    return open_ended
+
+
+def _shielded_zero_points(graph: Graph) -> dict[str, ValueInfoProto]:
+    """All share one, since ONNX Runtime logs a warning for each such input."""
+    pairs = [Quantizer(node) for node in graph.nodes if is_q(node) or is_dq(node)]
+    ours = [
+        each.node
+        for each in pairs
+        if each.code_type == FP8.dtype and each.constant is None and len(each.node.inputs) == 3
+        if each.zero is not None and each.zero.shape == () and not each.zero.any()
+    ]
+    if not ours:
+        return {}
+    zero = graph.constant("fp8_zero_point", np.zeros((), FP8.dtype))
+    for node in ours:
+        node.inputs[2] = zero
+    graph.tidy()
+    return {zero.name: helper.make_tensor_value_info(zero.name, TensorProto.FLOAT8E4M3FN, [])}
 
 
 def _harmed_bias(graph: Graph, layer: gs.Node) -> tuple[gs.Node, int] | None:
