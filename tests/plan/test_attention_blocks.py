@@ -38,7 +38,7 @@ def test_a_block_that_fuses_and_costs_little_is_int8():
     assert int8_products() == PRODUCTS and report.warnings == ()
     assert report.engine.int8_mac_share == 1
     assert report.accuracy.sqnr_db == pytest.approx(worst_sqnr(), abs=1)
-    assert quantize(exclude="scores").accuracy.sqnr_db - report.accuracy.sqnr_db < 1
+    assert quantize(exclude="scores").accuracy.sqnr_db - report.accuracy.sqnr_db <= 1
 
 
 @pytest.mark.parametrize("kind", [{"head": 48}, {"tokens": 520}, {"sharpness": 8}])

@@ -23,7 +23,7 @@ from trtq.graph.operators import READ_ONLY_SHAPE, RESHAPES
 from trtq.signature import Profile, Shape
 
 
-class Kernel(NamedTuple):
+class FusedKernel(NamedTuple):
     """What one format's fused kernel takes."""
 
     head_sizes: Collection[int]
@@ -33,9 +33,9 @@ class Kernel(NamedTuple):
 
 
 # In NVIDIA's guide and on TensorRT-RTX 1.7.
-KERNELS: dict[Format, Kernel] = {
-    INT8: Kernel((16, 32, 64), fewest_keys=0, most_tokens=512, needs_fifth_pair=True),
-    FP8: Kernel(range(1, 257), fewest_keys=32, most_tokens=4096, needs_fifth_pair=False),
+KERNELS: dict[Format, FusedKernel] = {
+    INT8: FusedKernel((16, 32, 64), fewest_keys=0, most_tokens=512, needs_fifth_pair=True),
+    FP8: FusedKernel(range(1, 257), fewest_keys=32, most_tokens=4096, needs_fifth_pair=False),
 }
 _MOVES = RESHAPES | {"Transpose", "Cast"}
 _SCALES_AND_MASKS = _MOVES | {"Add", "Sub", "Mul", "Div", "Where"}
