@@ -19,7 +19,7 @@ from trtq.graph.constants import cast, derive, is_constant
 from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import MOVES
-from trtq.graph.quantizers import Quantizer, ScaleLayout
+from trtq.graph.quantizers import Quantizer, ScaleLayout, wrong_length
 from trtq.graph.types import infer_types
 from trtq.ort.session import Session
 from trtq.signature import Array
@@ -36,7 +36,8 @@ def simulation(graph: Graph, device: str, workers: int = 1) -> Session:
 
 def _make_literal(graph: Graph) -> int:
     """Returns the number of changes."""
-    changes = _dequantize_weights(graph) + _round_fp16_results(graph) + _divide_in_fp32(graph)
+    changes = _dequantize_weights(graph) + _round_fp16_results(graph)
+    changes += _divide_in_fp32(graph) + _clip_in_fp32(graph)
     graph.tidy()
     return changes + rewrite_bodies(graph, _make_body_literal)
 
@@ -47,8 +48,9 @@ def _make_body_literal(body: Graph) -> int:
 
 
 def _dequantize_weights(graph: Graph) -> int:
-    """ONNX Runtime would do so on each run, and for FP8 and INT4 that is most of its time."""
-    weights = [Quantizer(node) for node in graph.nodes if _reads_narrow_codes(node)]
+    """ONNX Runtime would do so on each run, and from FP8 or INT4, or to FP16, that is most of
+    its time."""
+    weights = [Quantizer(node) for node in graph.nodes if _is_slow_weight_dq(node)]
     for each in weights:
         codes, scale = each.node.inputs[:2]
         change = functools.partial(_dequantized, each.layout, scale.values)
@@ -58,17 +60,22 @@ def _dequantize_weights(graph: Graph) -> int:
     return len(weights)
 
 
-def _reads_narrow_codes(node: gs.Node) -> bool:
+def _is_slow_weight_dq(node: gs.Node) -> bool:
     if op_of(node) != "DequantizeLinear" or not all(map(is_constant, node.inputs)):
         return False
     each = Quantizer(node)
     is_plain = "output_dtype" not in node.attrs and not np.any(each.zero)
+    if each.code_type == np.int8 and node.inputs[1].dtype == np.float16:
+        return is_plain and not wrong_length(each, each.weight_shape)
     return is_plain and each.code_type in (FP8.dtype, INT4.dtype)
 
 
 def _dequantized(layout: ScaleLayout, scale: Array, codes: Array) -> Array:
-    values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-    result = values[codes.view(np.uint8)]  # faster than a cast
+    if codes.dtype == np.int8:
+        result = codes.astype(np.float32)
+    else:
+        values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
+        result = values[codes.view(np.uint8)]  # faster than a cast
     result *= layout.spread(scale.astype(np.float32), codes.shape)
     return np.asarray(result)
 
@@ -94,8 +101,25 @@ def _divide_in_fp32(graph: Graph) -> int:
     in_fp16 = [node for node in quantizers if node.inputs[1].dtype == np.float16]
     for node in in_fp16:
         for slot, tensor in enumerate(node.inputs[:2]):
-            if is_constant(tensor):
-                node.inputs[slot] = cast(graph.fresh(tensor.name), tensor, np.float32)
-            else:
-                node.inputs[slot] = graph.add("Cast", [tensor], tensor.name, to=TensorProto.FLOAT)
+            node.inputs[slot] = _widened(graph, tensor)
     return len(in_fp16)
+
+
+def _clip_in_fp32(graph: Graph) -> int:
+    """The result is the same, and ONNX Runtime's FP16 kernel takes as long as a convolution."""
+    clips = [node for node in graph.nodes if op_of(node) == "Clip"]
+    in_fp16 = [node for node in clips if node.outputs[0].dtype == np.float16]
+    for node in in_fp16:
+        for slot, tensor in enumerate(node.inputs):
+            if tensor.name:
+                node.inputs[slot] = _widened(graph, tensor)
+        result = node.outputs[0]
+        node.outputs[0] = gs.Variable(graph.fresh(result.name), np.dtype(np.float32))
+        graph.add_node("Cast", [node.outputs[0]], [result], to=TensorProto.FLOAT16)
+    return len(in_fp16)
+
+
+def _widened(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
+    if is_constant(tensor):
+        return cast(graph.fresh(tensor.name), tensor, np.float32)
+    return graph.add("Cast", [tensor], tensor.name, to=TensorProto.FLOAT)
