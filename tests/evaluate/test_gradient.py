@@ -49,6 +49,7 @@ EXACT = {
     "average pool": lambda n, x: n.op("AveragePool", x, kernel_shape=[1, 2], strides=[1, 2]),
     "reduce max": lambda n, x: n.op("ReduceMax", x, axes=[1, 3], keepdims=0),
     "split": lambda n, x: n.op("Concat", n.op("Split", x, axis=1, outputs=2)[1], x, axis=1),
+    "concat": lambda n, x: n.op("Concat", x, n.normal(2, 4, 5, 1), positive(n, x), x, axis=-1),
     "slice": lambda n, x: n.op("Slice", x, n.ints(4), n.ints(0), n.ints(3), n.ints(-2)),
     "gather": lambda n, x: n.op("Gather", x, n.ints(0, 0, 3), axis=2),
     "pad": lambda n, x: n.op("Pad", x, n.ints(0, 0, 1, 0, 0, 0, 0, 2), 3.0),
@@ -82,6 +83,19 @@ def test_derivative(name, monkeypatch):
         nudge[index] = 1e-3
         numeric[index] = (projection(x + nudge) - projection(x - nudge)) / 2e-3
     assert np.mean(np.isclose(slopes, numeric, rtol=0.02, atol=0.01 * np.abs(numeric).max())) > 0.98
+
+
+def test_the_backward_pass_grows_in_step_with_a_concat():
+    def node_count(branches):
+        net = Net(runs=1)
+        x = net.op("Identity", net.input("x", SHAPE), name="entry")
+        parts = [net.op("Mul", x, 2.0 + index) for index in range(branches)]
+        net.save(output := net.op("Concat", *parts, axis=1))
+        graph, edges = load_standard(open_model(Path("model.onnx"))), [Edge("entry", 0, "x")]
+        shapes = survey(graph, net.data)
+        return len(gradient._Backward(graph, shapes, {output: np.ones(1)}, edges, True).graph.nodes)
+
+    assert node_count(100) <= 10 * node_count(10)
 
 
 def test_an_unknown_operator_passes_relative_error_on(monkeypatch):

@@ -42,6 +42,7 @@ class Step:
     node: gs.Node
     slot: int
     gradients: list[Tensor | None]
+    shared: dict[str, Any]  # by the steps of one node
 
     @property
     def x(self) -> Tensor:
@@ -222,10 +223,13 @@ def _transpose(s: Step) -> Tensor:
 
 
 def _concat(s: Step) -> Tensor:
-    write, axis = s.write, s.node.attrs["axis"] % len(s.shape(s.y))
-    sizes = [write("Shape", t, start=axis, end=axis + 1) for t in s.node.inputs[: s.slot + 1]]
-    end = write("ReduceSum", write("Concat", *sizes, axis=0))
-    return write("Slice", s.g, write("Sub", end, sizes[-1]), end, write.ints(axis))
+    if "parts" not in s.shared:
+        write, axis = s.write, s.node.attrs["axis"] % len(s.shape(s.y))
+        sizes = [write("Shape", t, start=axis, end=axis + 1) for t in s.node.inputs]
+        parts = [gs.Variable(write.graph.fresh("part")) for _ in sizes]
+        write.graph.add_node("Split", [s.g, write("Concat", *sizes, axis=0)], parts, axis=axis)
+        s.shared["parts"] = parts
+    return s.shared["parts"][s.slot]
 
 
 def _split(s: Step) -> Tensor:
@@ -314,7 +318,7 @@ _OF_FIRST_INPUT: dict[str, Callable[[Step], Tensor]] = {
         f"{kind}Normalization": _normalization
         for kind in ["Layer", "RMS", "Instance", "Group", "Batch"]
     },
-    "Relu": lambda s: s.times(s.write("Sign", s.y)),
+    "Relu": lambda s: s.where(s.write("Greater", s.y, 0.0)),
     "Log": lambda s: s.write("Div", s.g, s.write("Add", s.x, 1e-20)),
     "Expand": lambda s: s.unbroadcast(s.g),
     "Clip": _arithmetic,
@@ -323,11 +327,13 @@ _OF_FIRST_INPUT: dict[str, Callable[[Step], Tensor]] = {
 }
 
 
+def knows_shapes(node: gs.Node, shapes: Mapping[str, Shape]) -> bool:
+    """Whether those of its inputs are known, as an exact derivative needs."""
+    return all(is_constant(t) or t.name in shapes for t in node.inputs if t.name)
+
+
 def derivative(step: Step, *, exact: bool = True) -> Tensor:
     """Without `exact`, every operator is treated as one without a rule."""
     op = op_of(step.node)
     rule = _OF_ANY_INPUT.get(op) or (_OF_FIRST_INPUT.get(op) if step.slot == 0 else None)
-    exact = exact and all(
-        is_constant(t) or t.name in step.shapes for t in step.node.inputs if t.name
-    )
     return (rule(step) if rule and exact else None) or _unknown(step)

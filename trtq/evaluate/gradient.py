@@ -19,7 +19,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtq.calibration.collect import ADVICE
-from trtq.evaluate.derivatives import Step, derivative
+from trtq.evaluate.derivatives import Step, derivative, knows_shapes
 from trtq.evaluate.parts import label_parts
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.layers import weighted
@@ -141,10 +141,14 @@ class _Backward:
                 continue
             if gradients[0] and any((node.name, slot) in self._edges for slot in (0, 1)):
                 self._reduce_layer(node, gradients[0])
+            is_exact = exact and knows_shapes(node, shapes)
+            shared: dict[str, Any] = {}
             for slot, tensor in enumerate(node.inputs):
                 if tensor.name in needed and self._is_differentiable(tensor):
-                    step = Step(self._write, shapes, self._noise_like, node, slot, gradients)
-                    gradient = derivative(step, exact=exact)
+                    step = Step(
+                        self._write, shapes, self._noise_like, node, slot, gradients, shared
+                    )
+                    gradient = derivative(step, exact=is_exact)
                     pending.setdefault(tensor.name, []).append(gradient)
                     if edge := self._edges.get((node.name, slot)):
                         through_edges.setdefault(tensor.name, []).append((edge, gradient))
