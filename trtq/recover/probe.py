@@ -5,7 +5,9 @@ error there matters. Every later choice of recovery is made from these tables, w
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +26,7 @@ BINS = 48
 CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
 MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
-_CHUNK = 1 << 16
+_CHUNK = 1 << 15  # stays in the processor's cache
 
 
 @dataclass
@@ -113,18 +115,26 @@ def run_probe(
 
 
 def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:
-    channels = x.shape[1]
-    counts, weights = np.zeros((2, channels, BINS), np.float32)
+    """Counts are the real part of one table and sum(g**2) the imaginary, so one pass adds both."""
+    table = np.zeros((x.shape[1], BINS), np.complex128)
+    terms = np.ones(min(x.size, _CHUNK), np.complex128)
     stretch = ((BINS - 1) ** 2 / np.maximum(largest, 1e-30)).astype(np.float32)[:, None]
-    step = max(1, _CHUNK * channels // max(x.size, 1)) if x.shape[2] > 1 else channels
-    for start in range(0, channels, step):
-        part = slice(start, start + step)
-        bins = np.abs(x[:, part])
-        bins *= stretch[part]
+    for chunk in _chunks(x.shape):
+        channels = chunk[1]
+        bins = np.abs(x[chunk])
+        bins *= stretch[channels]
         np.ceil(np.sqrt(bins, out=bins), out=bins)
         np.fmin(bins, BINS - 1, out=bins)
         bins += np.arange(bins.shape[1], dtype=np.float32)[:, None] * BINS
-        index, size = bins.astype(np.intp).ravel(), bins.shape[1] * BINS
-        counts[part] = np.bincount(index, None, size).reshape(-1, BINS)
-        weights[part] = np.bincount(index, np.square(g[:, part]).ravel(), size).reshape(-1, BINS)
-    return counts, weights
+        terms.imag[: bins.size] = np.square(g[chunk]).ravel()
+        np.add.at(table[channels].ravel(), bins.astype(np.intp).ravel(), terms[: bins.size])
+    return table.real.astype(np.float32), table.imag.astype(np.float32)
+
+
+def _chunks(shape: Shape) -> Iterator[tuple[slice, ...]]:
+    """Consecutive parts of an array, each of at most `_CHUNK` elements."""
+    slices = []
+    for axis, size in enumerate(shape):
+        step = max(1, _CHUNK // max(math.prod(shape[axis + 1 :]), 1))
+        slices.append([slice(start, start + step) for start in range(0, size, step)])
+    return itertools.product(*slices)
