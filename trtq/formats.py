@@ -134,6 +134,8 @@ class E4M3Format(Format):
 INT8 = IntegerFormat("int8", np.int8, largest=127, lowest_opset=13)
 FP8 = E4M3Format("fp8", ml_dtypes.float8_e4m3fn, largest=448, lowest_opset=19)
 INT4 = IntegerFormat("int4", ml_dtypes.int4, largest=7, lowest_opset=21, block_sizes=(64, 128))
+# No tensor has this type. It is what INT8's codes are worth once a shift puts -128 at the floor.
+UNSIGNED = IntegerFormat("uint8", np.uint8, largest=255, lowest_opset=13)
 FORMATS: dict[str, Format] = {each.name: each for each in (INT8, FP8, INT4)}
 
 

@@ -15,6 +15,7 @@ def test_tables_do_not_depend_on_chunks(shape, monkeypatch):
     top = probe.BINS - 1
     for channel in range(shape[1]):
         bins = np.ceil(top * np.sqrt(np.abs(x[:, channel]).ravel() / 2)).clip(0, top).astype(int)
+        bins = top + np.where(x[:, channel].ravel() < 0, -bins, bins)
         squares = np.square(g[:, channel]).ravel()
-        np.testing.assert_array_equal(counts[channel], np.bincount(bins, None, probe.BINS))
-        np.testing.assert_allclose(weights[channel], np.bincount(bins, squares, probe.BINS), 1e-6)
+        np.testing.assert_array_equal(counts[channel], np.bincount(bins, None, 2 * top + 1))
+        np.testing.assert_allclose(weights[channel], np.bincount(bins, squares, 2 * top + 1), 1e-6)

@@ -29,22 +29,35 @@ Tap: TypeAlias = Callable[[int, str, Array], None]
 
 @dataclass(frozen=True)
 class ChannelStats:
-    """Per channel: the largest magnitude, and the sum of `count` values."""
+    """Per channel: the extremes, and the sum of `count` values."""
 
-    largest: Array
+    lowest: Array
+    highest: Array
     total: Array
     count: int
 
     @staticmethod
     def of(values: Array, axis: int | None) -> ChannelStats:
         rows = by_channel(values, axis)
-        largest = np.maximum(rows.max((0, 2), initial=0), -rows.min((0, 2), initial=0))
+        lowest, highest = rows.min((0, 2), initial=np.inf), rows.max((0, 2), initial=-np.inf)
         total = rows.sum((0, 2)).astype(np.float64)
-        return ChannelStats(largest, total, rows.shape[0] * rows.shape[2])
+        return ChannelStats(lowest, highest, total, rows.shape[0] * rows.shape[2])
 
     def __add__(self, other: ChannelStats) -> ChannelStats:
-        largest = np.maximum(self.largest, other.largest)
-        return ChannelStats(largest, self.total + other.total, self.count + other.count)
+        return ChannelStats(
+            np.minimum(self.lowest, other.lowest),
+            np.maximum(self.highest, other.highest),
+            self.total + other.total,
+            self.count + other.count,
+        )
+
+    def farthest_from(self, centres: Array | float) -> Array:
+        """0 if there are no values."""
+        return np.asarray(np.maximum(np.maximum(self.highest - centres, centres - self.lowest), 0))
+
+    @property
+    def largest(self) -> Array:
+        return self.farthest_from(0.0)
 
     @property
     def mean(self) -> Array:

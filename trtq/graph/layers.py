@@ -15,6 +15,8 @@ from trtq.graph.operators import LAYER_OPS
 from trtq.graph.work import count_macs, does_work
 from trtq.signature import Array, Shape
 
+_FEWEST_CHANNELS = 4
+
 
 def weight_axis(node: gs.Node, slot: int, rank: int) -> int | None:
     """The axis of operand `slot` that lists output channels: the one TensorRT can scale along."""
@@ -58,9 +60,21 @@ class Weighted:
         return int(self.node.attrs.get("group", 1))
 
     @property
+    def is_depthwise(self) -> bool:
+        """Or as good as: its groups have fewer input channels than an INT8 kernel takes."""
+        return (
+            self.node.op == "Conv" and self.groups > 1 and self.weight.shape[1] < _FEWEST_CHANNELS
+        )
+
+    @property
     def output_channels(self) -> int:
         count = 1 if self.axis is None else int(self.weight.shape[self.axis])
         return count * self.groups if self.node.op == "ConvTranspose" else count
+
+    @property
+    def input_channels(self) -> int:
+        """Of a plain layer."""
+        return int(self.weight.shape[0] if self.axis else self.weight.shape[1] * self.groups)
 
     @property
     def inputs_per_output(self) -> int:
@@ -84,6 +98,12 @@ class Weighted:
             return (values.T if self.axis else values)[None, :, :, None]
         grouped = values.reshape(self.groups, len(values) // self.groups, values.shape[1], -1)
         return grouped.swapaxes(1, 2) if self.axis else grouped
+
+    def response(self, weight: Array, channels: Array) -> Array:
+        """What a plain layer with `weight`, no bias and no padding makes of constant `channels`."""
+        inputs = np.broadcast_to(channels, self.input_channels).reshape(self.groups, -1)
+        outputs = np.einsum("goit,gi->go", self.kernels(weight), inputs.astype(np.float32))
+        return np.asarray(outputs.ravel() * self.node.attrs.get("alpha", 1.0))
 
     def factor(self, vector: Array, *, of_outputs: bool) -> Array:
         """One value per input or output channel of a plain layer, shaped to multiply the weight."""

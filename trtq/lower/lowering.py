@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
 from trtq.graph.opset import raise_opset
+from trtq.lower.bias_rounding import offset_bias_rounding
 from trtq.lower.branches import fit_to_branches
 from trtq.lower.flatten_rows import flatten_rows
 from trtq.lower.for_parser import fit_to_parser
@@ -15,9 +16,11 @@ from trtq.lower.ort_defaults import shield_from_defaults
 from trtq.lower.qdq import insert_pairs, narrow_weights
 from trtq.lower.qdq_to_dq import fold_weight_quantizers
 from trtq.lower.upsampling import rewrite_upsampling
+from trtq.normalize.clamps import leave_clips_to_clamps
 from trtq.normalize.lift_branches import share_equal_weights
 from trtq.plan.edits import change_codes, scale_inputs, shift_outputs
 from trtq.plan.plan import Pair, TargetPlan
+from trtq.plan.shifts import apply_shifts
 
 
 def lower(source: Graph, plan: TargetPlan) -> Graph:
@@ -25,7 +28,9 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
     graph = source.clone()
     shift_outputs(graph, plan.recovery)
     scale_inputs(graph, plan.recovery)
+    apply_shifts(graph, plan.shifts)
     change_codes(graph, plan.recovery, plan.weight_pairs)
+    offset_bias_rounding(graph, plan)
 
     weights: Sequence[Pair] = plan.weight_pairs
     if plan.fp16:
@@ -38,6 +43,7 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
     pairs = (*plan.activation_pairs, *weights)
     graph = raise_opset(graph, max((pair.spec.format.lowest_opset for pair in pairs), default=0))
     insert_pairs(graph, pairs, plan.fp16)
+    leave_clips_to_clamps(graph)
     if plan.target.takes_quantized_constants:
         fold_weight_quantizers(graph)
     share_equal_weights(graph)

@@ -14,6 +14,7 @@ from trtq.graph.opset import WORKING_OPSET, raise_opset
 from trtq.graph.source import ModelSource
 from trtq.graph.types import infer_types
 from trtq.normalize import expand_attention, expand_transformer
+from trtq.normalize.clamps import restore_clips
 from trtq.normalize.einsum_to_matmul import einsum_to_matmul
 from trtq.normalize.expand_fused import expand_fused
 from trtq.normalize.expand_legacy import expand_legacy
@@ -59,6 +60,7 @@ def load_standard(source: ModelSource, opset: int = WORKING_OPSET) -> Graph:
     infer_types(graph)
     narrow_doubles(graph)
     unflatten_softmax(graph)
+    restore_clips(graph)
     return graph
 
 

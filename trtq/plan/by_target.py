@@ -13,8 +13,6 @@ from trtq.plan.placement import residual_adds
 from trtq.plan.plan import Plan
 from trtq.targets import Target
 
-_FEWEST_CHANNELS = 4  # in a group of an INT8 convolution; a narrower one is padded to it
-
 
 def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) -> dict[str, str]:
     """Each with its reason. Those that the user or the model chose are not among them.
@@ -45,8 +43,7 @@ def _objection(layer: Weighted, target: Target) -> str | None:
     if layer.node.op == "ConvTranspose":
         is_int8 = target.has_int8_convtranspose or upsampling_factor(layer)
         return None if is_int8 else f"{target.title} runs no such ConvTranspose in INT8"
-    is_depthwise = layer.groups > 1 and layer.weight.shape[1] < _FEWEST_CHANNELS
-    if is_depthwise and target.pads_int8_groups:
+    if layer.is_depthwise and target.pads_int8_groups:
         return f"depthwise: {target.title} pads it for INT8, and then moves more than in float"
     return None
 

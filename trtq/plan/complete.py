@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +13,14 @@ from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
+from trtq.plan.biases import returning_bias
 from trtq.plan.edits import narrowings, scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
 from trtq.plan.placement import Edge, edge_formats, planned_edges, quantized_edges
-from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, TargetPlan
-from trtq.plan.precision import FP16_TINY
-from trtq.plan.scales import activation_scale, needs_fp32, weight_scales
+from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, Shift, TargetPlan
+from trtq.plan.precision import FP16_TINY, SAFE_PEAK
+from trtq.plan.scales import needs_fp32, weight_scales
+from trtq.plan.shifts import activation_pairs, apply_shifts
 from trtq.signature import Array
 from trtq.targets import Target
 
@@ -36,30 +38,29 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
     recovery = _applicable(source, plan, edges, specs, target)
     graph = source.clone()
     shift_outputs(graph, recovery)
-    smoothing_muls = scale_inputs(graph, recovery)
+    added = scale_inputs(graph, recovery)
 
     nodes = graph.by_name()
     formats, groups = edge_formats(source, plan.layers, edges, plan.format), plan.group_of
     ranges = {edge: groups[edge.tensor].range_in(format) for edge, format in formats.items()}
-    activations = [
-        Pair(edge.node, edge.slot, QuantSpec(format), activation_scale(ranges[edge], format))
-        for edge, format in formats.items()
-    ]
     weights = list(_weight_pairs(graph, specs, narrowings(recovery)))
     taken = {(pair.node, pair.slot) for pair in plan.model_pairs}
     weights = [pair for pair in weights if (pair.node, pair.slot) not in taken]
+    activations, shifts = activation_pairs(graph, formats, ranges, recovery, weights)
+    added |= apply_shifts(graph, shifts)
     for pair in plan.model_pairs:
         is_weight = is_constant(nodes[pair.node].inputs[pair.slot])
         (weights if is_weight else activations).append(pair)
 
     fp32 = _in_unknown_branches(graph, plan) | _fp32_nodes(plan, activations, weights)
+    fp32 = _beside_large_biases(graph, shifts) | fp32
     for node in graph.nodes:
         is_written_out = node.op.endswith("Normalization") and node.op not in target.operators
         if is_written_out and not (target.strongly_typed and by_types):
             fp32.setdefault(node.name, f"{target.title} gets it written out, and squares overflow")
-    for mul, reader in smoothing_muls.items():
+    for name, reader in added.items():
         if reader in fp32:
-            fp32[mul] = f"it smooths the input of {reader!r}, which is FP32"
+            fp32[name] = f"it prepares the input of {reader!r}, which is FP32"
     fp16: frozenset[str] = frozenset()
     if plan.remainder == "fp16" and target.strongly_typed and by_types:
         readers = {pair.node for pair in (*activations, *weights)}
@@ -69,11 +70,12 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
         choices=plan,
         target=target,
         recovery=recovery,
+        shifts=shifts,
         activation_pairs=tuple(activations),
         weight_pairs=tuple(weights),
         ranges={edge.tensor: amax for edge, amax in ranges.items()},
         fp16=fp16,
-        fp32={name: fp32[name] for name in nodes if name in fp32},
+        fp32={node.name: fp32[node.name] for node in graph.nodes if node.name in fp32},
     )
 
 
@@ -143,6 +145,17 @@ def _fp32_nodes(plan: Plan, activations: Sequence[Pair], weights: Sequence[Pair]
         lowest_value = -float(pair.scale) * (pair.spec.format.largest + 1)
         if pair.scale < FP16_TINY or lowest_value <= -_FP16_OVERFLOW:
             found.setdefault(pair.node, "FP16 cannot hold the range of its input")
+    return found
+
+
+def _beside_large_biases(graph: Graph, shifts: Iterable[Shift]) -> dict[str, str]:
+    """Recovery fits no such shift, but a range may have been widened since."""
+    nodes, found = graph.by_name(), dict[str, str]()
+    for (name, slot), amounts in (each for shift in shifts for each in shift.returns.items()):
+        if np.abs(amounts).max() > SAFE_PEAK:
+            bias = returning_bias(graph, nodes[name], slot)
+            names = (name, bias.node.name) if bias else (name,)
+            found |= dict.fromkeys(names, "FP16 cannot hold the bias that undoes a shift")
     return found
 
 

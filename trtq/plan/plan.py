@@ -97,6 +97,9 @@ class EditKind(enum.Enum):
     CHANGE_CODES = "change_codes"  # move the nearest codes of the layer's weight by `values` places
     CHANGE_CODES_DEFLATED = "change_codes_deflated"  # likewise, with `values` as a zlib stream
     NARROW_SCALES = "narrow_scales"  # make each scale of the layer's weight `values` 32nds smaller
+    # These take one of `values` from each channel of input `slot`, for all who read that in INT8.
+    CENTRE_INPUT = "centre_input"  # code 0 stands for `values`
+    FLOOR_INPUT = "floor_input"  # code -128 does
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,21 @@ class Adjustment:
         return weight.format is self.format and weight.block_size == self.block_size
 
 
+@dataclass(frozen=True)
+class Shift:
+    """One of `amounts` leaves each channel of a tensor before its Q, and comes back in biases.
+
+    `returns` has the inputs that read it so, by node and slot, and what each node's result gets.
+    """
+
+    amounts: np.ndarray[Any, Any]
+    is_of_a_floor: bool
+    returns: dict[tuple[str, int], np.ndarray[Any, Any]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Names are those of the simplified graph, and ranges those after smoothing."""
+    """Names are those of the simplified graph, and ranges those after smoothing and shifting."""
 
     model: str  # the digest of the model's content
     method: str
@@ -189,6 +204,7 @@ class TargetPlan:
     choices: Plan
     target: Target
     recovery: tuple[Adjustment, ...]  # those of the choices that apply
+    shifts: tuple[Shift, ...]
     activation_pairs: tuple[Pair, ...]
     weight_pairs: tuple[Pair, ...]
     ranges: dict[str, float]  # of the tensors whose pairs come from `choices.groups`

@@ -14,8 +14,10 @@ from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, given
 from trtq.graph.layers import Weighted, weighted
+from trtq.plan.biases import channels_read, returning_bias
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
 from trtq.plan.scales import NARROWING_STEPS
+from trtq.plan.shifts import SHIFTING
 from trtq.signature import Shape
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNormalization")
@@ -24,7 +26,9 @@ _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNo
 def check_recovery(graph: Graph, recovery: Iterable[Adjustment], origin: str) -> None:
     nodes, tensors = graph.by_name(), graph.all_tensors()
     for adjustment in recovery:
-        problems = [_edit_problem(e, nodes.get(e.node), adjustment) for e in adjustment.edits]
+        problems = [
+            _edit_problem(graph, e, nodes.get(e.node), adjustment) for e in adjustment.edits
+        ]
         problems += [f"there is no tensor {t!r}" for t in adjustment.tensors if t not in tensors]
         if adjustment.layer is None and not adjustment.tensors:
             problems.append("it serves no layer and no tensor")
@@ -54,7 +58,7 @@ def check_pairs(graph: Graph, pairs: Iterable[Pair], origin: str) -> None:
             )
 
 
-def _edit_problem(edit: Edit, node: gs.Node | None, within: Adjustment) -> str | None:
+def _edit_problem(graph: Graph, edit: Edit, node: gs.Node | None, within: Adjustment) -> str | None:
     if node is None:
         return f"there is no node {edit.node!r}"
     values, layer = edit.values, weighted(node)
@@ -65,6 +69,11 @@ def _edit_problem(edit: Edit, node: gs.Node | None, within: Adjustment) -> str |
             return f"the power for {edit.node!r} is {edit.power}, not 1 or -1"
         is_gains = values.dtype.kind == "f" and values.size > 0 and values.min() > 0
         fits = is_gains and _can_scale(values.shape, node, edit.slot)
+    elif edit.kind in SHIFTING:
+        bias = returning_bias(graph, node, edit.slot)
+        if bias is None or within.tensors != (node.inputs[edit.slot].name,):
+            return f"{edit.node!r} cannot undo a shift of {', '.join(within.tensors)}"
+        fits = values.dtype.kind == "f" and values.shape in ((1,), (channels_read(node, bias),))
     elif layer is None:
         return f"{edit.node!r} is not a layer with a weight"
     elif edit.kind is EditKind.SHIFT_OUTPUT:

@@ -19,8 +19,10 @@ from trtq.graph.layers import Weighted, weighted
 from trtq.plan.edits import bias_input, code_change, code_edits, edits_of, narrowings
 from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.plan.scales import rounded_weight, weight_scales
-from trtq.recover.technique import Evidence, Recovered, Technique
+from trtq.recover.technique import Evidence, Recovered, Technique, shortened
 from trtq.signature import Array, Shape
+
+_BITS = 8  # plenty for a correction
 
 
 class BiasCorrection(Technique):
@@ -45,7 +47,7 @@ class BiasCorrection(Technique):
                 (evidence.shapes[tensor], evidence.shapes[layer.node.outputs[0].name]),
             )
             if shift is not None:
-                values = _shortened(shift / output_gains.get(name, 1))
+                values = shortened(shift / output_gains.get(name, 1), _BITS)
                 recovered.add(self, spec, Edit(EditKind.SHIFT_OUTPUT, name, values))
 
 
@@ -88,12 +90,6 @@ def _output_gains(
         if edit.slot == 2 and weighted(nodes[edit.node]):
             gains[edit.node] = gains.get(edit.node, 1) * edit.values.astype(np.float32)
     return gains
-
-
-def _shortened(values: Array) -> Array:
-    """With 8 significant bits, which is plenty for a correction and halves a cache entry."""
-    bits = values.astype(np.float32).view(np.uint32)
-    return ((bits + 0x8000) & 0xFFFF0000).view(np.float32)
 
 
 def _coverage(layer: Weighted, sizes: tuple[Shape, Shape]) -> Array:

@@ -308,7 +308,7 @@ _PASS_HINTS = (
 )
 
 
-def _has_own_kernel(tensor: gs.Tensor) -> bool:
+def has_own_kernel(tensor: gs.Tensor) -> bool:
     node = producer(tensor)
     slot = constant_slot(node) if op_of(node) == "Add" else None
     if slot is not None:
@@ -360,7 +360,7 @@ def find_constraints(
     def can_take_a_mul(name: str) -> bool:
         pinned = not any(map(tracer.sets.root, variables[name].tolist()))
         is_free = name in alone and all(readers[name]) and len(variables[name]) > 1
-        return pinned and is_free and _has_own_kernel(known[name])
+        return pinned and is_free and has_own_kernel(known[name])
 
     for twins in _meeting_one_weight(readers, tracer.shared):
         if not all(map(can_take_a_mul, twins)) or len({len(variables[n]) for n in twins}) > 1:

@@ -13,6 +13,8 @@ from trtq.plan.plan import Plan
 from trtq.signature import Shape
 
 _BITS_OF_FLOAT = 16
+# What the conversions around a depthwise layer count for, since TensorRT-RTX makes them anyway.
+_DEPTHWISE_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,23 @@ class SparingCosts:
 
 def sparing_costs(graph: Graph, plan: Plan, shapes: Mapping[str, Shape]) -> SparingCosts:
     sizes: dict[str, dict[str, int]] = {}
+    counts: dict[str, float] = {}
     bits: dict[str, tuple[float, float]] = {}  # as planned, and in float
     for node in (node for node in graph.nodes if node.name in plan.layers):
         decision, layer = plan.layers[node.name], weighted(node)
         if decision.activations:
             names = [t.name for t in (*node.inputs[:2], node.outputs[0]) if not is_constant(t)]
             sizes[node.name] = {name: math.prod(shapes.get(name, ())) for name in names}
+            counts[node.name] = _DEPTHWISE_SHARE if layer and layer.is_depthwise else 1.0
         elif layer and decision.weight and decision.weight.block_size:
             each = decision.weight.format.bits + _BITS_OF_FLOAT / decision.weight.block_size
             bits[node.name] = each * size_of(layer.weight), _BITS_OF_FLOAT * size_of(layer.weight)
     elements = sum({name: size for each in sizes.values() for name, size in each.items()}.values())
     planned = sum(narrow for narrow, _ in bits.values())
     return SparingCosts(
-        {n: {t: size / (elements or 1) for t, size in each.items()} for n, each in sizes.items()},
+        {
+            name: {tensor: counts[name] * size / (elements or 1) for tensor, size in each.items()}
+            for name, each in sizes.items()
+        },
         {name: (wide - narrow) / planned for name, (narrow, wide) in bits.items()},
     )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
-from trtq.plan.placement import residual_adds
+from trtq.plan.placement import residual_adds, without_float_shortcuts
 from trtq.plan.plan import Plan
 from trtq.progress import log
 from trtq.recover import search
@@ -120,6 +120,7 @@ class Guard:
             return start
         for trial in _sparing_trials(start.plan, other_noise, costs):
             plan = start.plan.sparing(trial.layers, trial.reason)
+            plan = replace(plan, residuals=without_float_shortcuts(self._graph, plan))
             measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
             if measured.sqnr_db - start.sqnr_db >= trial.least_gain_db:
                 return measured

@@ -85,6 +85,9 @@ class InputRows:
         """None for a layer that has no rows."""
         return self._readings.get(layer)
 
+    def count(self, layer: Weighted) -> int:
+        return sum(each.rows for each in self._stretches.get(self.reading(layer.node.name), ()))
+
     def read(self, layer: Weighted) -> Rows | None:
         """None unless there are rows to fit to, and others to check on."""
         stretches = sorted(self._stretches.get(self.reading(layer.node.name), ()))

@@ -11,9 +11,11 @@ the scale, the noise of any range and any gains is a sum over that table.
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +26,7 @@ from trtq.formats import Format, QuantSpec
 from trtq.graph.layers import Weighted
 from trtq.plan.precision import FP16_TINY
 from trtq.plan.scales import weight_scales
-from trtq.recover.probe import BINS, CENTRES, Probe
+from trtq.recover.probe import BINS, CENTRES, SIGNED_CENTRES, Probe
 from trtq.signature import Array
 
 _PER_OCTAVE = 16
@@ -47,9 +49,44 @@ def _errors(format: Format) -> Array:
     return squared_errors(_MAGNITUDES, THRESHOLDS, format, CLIP_PENALTY)
 
 
+@functools.cache
+def _rounding_and_clipping_errors(format: Format) -> tuple[Array, Array]:
+    rounding = squared_errors(_MAGNITUDES, THRESHOLDS, format, 0.0)
+    return rounding, _errors(format) - rounding
+
+
+class _Table(NamedTuple):
+    """One half's, as [channel, bin]."""
+
+    logs: Array  # of the magnitudes, in steps of the grid
+    weights: Array  # sum(g²) in an average run
+
+    def on_the_grid(self, gains: Array, unit: float) -> Array:
+        shift = _PER_OCTAVE * np.log2(gains / unit) - _LOWEST + 0.5
+        bins = np.clip(self.logs + shift[:, None], 0, len(_MAGNITUDES) - 1).astype(np.intp)
+        weights = self.weights * ((unit / gains) ** 2)[:, None]
+        return np.bincount(bins.ravel(), weights.ravel(), len(_MAGNITUDES))
+
+
+def _log(magnitudes: Array) -> Array:
+    """In steps of the grid."""
+    return np.asarray(_PER_OCTAVE * np.log2(magnitudes + 1e-60))
+
+
+def _folded(table: Array) -> Array:
+    """From a signed table to one by magnitude."""
+    result = table[:, BINS - 1 :].copy()
+    result[:, 1:] += table[:, BINS - 2 :: -1]
+    return result
+
+
 class ActivationNoise:
     """One tensor's tables. A `half` is 0 or 1. `runs` were calibrated on, and some were probed.
-    With no `format` the tensor stays float."""
+    With no `format` the tensor stays float.
+
+    `peak`, `largest` and the noise are of the tensor less its `offsets`, and the moments of the
+    tensor itself.
+    """
 
     def __init__(
         self,
@@ -59,29 +96,59 @@ class ActivationNoise:
         runs: int,
         format: Format | None,
     ) -> None:
-        whole, probed = halves[0] + halves[1], max(probe.runs, 1)
-        empty = np.zeros((len(whole.largest), BINS))
+        self._halves, self._whole = halves, halves[0] + halves[1]
+        self._probed, self._probed_share = max(probe.runs, 1), probe.runs / runs
+        empty = np.zeros((len(self._whole.total), len(SIGNED_CENTRES)), np.float32)
+        self._signed_counts = np.add(*(probe.counts.get((name, half), empty) for half in (0, 1)))
+        self._signed_squares = [probe.weights.get((name, half), empty) for half in (0, 1)]
         self.format = format
-        self.largest = [half.largest.astype(np.float64) for half in halves]
-        self.peak = whole.largest.astype(np.float64)
-        self.counts = np.add(*(probe.counts.get((name, half), empty) for half in (0, 1)))
-        squares = [probe.weights.get((name, half), empty) for half in (0, 1)]  # sum(g²)
-        magnitudes = self.peak[:, None] * CENTRES
+        self._tabulate(np.zeros(len(empty)))
+        self._unshifted = self._tables
 
         # variance = E[x²] - E[x]², by channel
-        self.mean = whole.mean
-        self.power = (self.counts * magnitudes**2).sum(1) / np.maximum(self.counts.sum(1), 1)
+        self.mean = self._whole.mean
+        in_peaks = self.counts @ CENTRES**2 / np.maximum(self.counts.sum(1), 1)
+        self.power = in_peaks * self.peak**2
         self.variance = np.maximum(self.power - self.mean**2, _LEAST_VARIANCE * self.power)
         # drift = E[(the mean in one run - the mean in all)²]: what all positions of a run share
-        self.drift = probe.drift.get(name, empty[:, 0]) / probed
+        self.drift = probe.drift.get(name, empty[:, 0]) / self._probed
+
+    def shifted(self, offsets: Array, format: Format) -> ActivationNoise:
+        """With one of `offsets` taken from each channel before it is quantized."""
+        result = copy.copy(self)
+        result.format = format
+        if offsets.any():
+            result._tabulate(offsets)
+        return result
+
+    def _tabulate(self, offsets: Array) -> None:
+        self.offsets = offsets
+        self.largest = [half.farthest_from(offsets) for half in self._halves]
+        self.peak = np.maximum(*self.largest)
+        by_magnitude = self._rebinning() if offsets.any() else _folded
+        self.counts = by_magnitude(self._signed_counts)
+        squares = [by_magnitude(each) for each in self._signed_squares]  # sum(g²)
 
         # Bin 0 holds zeros, which are exact. Its place goes to one for the channel's largest value.
-        unprobed = self._weight_of_an_unprobed_peak(squares[0] + squares[1], probe.runs / runs)
-        self._weights = [np.column_stack([each[:, 1:], unprobed]) / probed for each in squares]
-        self._logs = [
-            _PER_OCTAVE * np.log2(np.column_stack([magnitudes[:, 1:], largest]) + 1e-60)
-            for largest in self.largest
+        unprobed = self._weight_of_an_unprobed_peak(squares[0] + squares[1], self._probed_share)
+        logs = _log(self.peak)[:, None] + _log(CENTRES[1:])
+        self._tables = [
+            _Table(
+                np.column_stack([logs, _log(largest)]),
+                np.column_stack([each[:, 1:], unprobed]) / self._probed,
+            )
+            for largest, each in zip(self.largest, squares, strict=True)
         ]
+
+    def _rebinning(self) -> Callable[[Array], Array]:
+        """From a signed table to one by distance from the offsets. A bin moves with its centre."""
+        whole, channels = self._whole, np.arange(len(self.peak))[:, None]
+        values = whole.largest[:, None] * SIGNED_CENTRES
+        values = np.minimum(np.maximum(values, whole.lowest[:, None]), whole.highest[:, None])
+        distances = np.abs(values - self.offsets[:, None]) / np.maximum(self.peak, 1e-60)[:, None]
+        bins = np.clip(np.ceil((BINS - 1) * np.sqrt(distances)), 1, BINS - 1).astype(np.intp)
+        places, size = (channels * BINS + bins).ravel(), len(channels) * BINS
+        return lambda table: np.bincount(places, table.ravel(), size).reshape(-1, BINS)
 
     def _weight_of_an_unprobed_peak(self, squares: Array, probed_share: float) -> Array:
         """The runs that were not probed still tell each channel's largest value, but not its g².
@@ -107,11 +174,13 @@ class ActivationNoise:
         """
         if unit <= 0 or self.format is None:
             return np.zeros(len(THRESHOLDS))
-        shift = _PER_OCTAVE * np.log2(gains / unit) - _LOWEST + 0.5
-        bins = np.clip(self._logs[half] + shift[:, None], 0, len(_MAGNITUDES) - 1).astype(np.intp)
-        weights = self._weights[half] * ((unit / gains) ** 2)[:, None]
-        totals = np.bincount(bins.ravel(), weights.ravel(), len(_MAGNITUDES))
-        noise = np.einsum("tm,m", _errors(self.format), totals)
+        totals = self._tables[half].on_the_grid(gains, unit)
+        if self._tables is self._unshifted:
+            noise = np.einsum("tm,m", _errors(self.format), totals)
+        else:  # a shift is a whole number of steps: it changes what is clipped, and no rounding
+            rounding, clipping = _rounding_and_clipping_errors(self.format)
+            noise = np.einsum("tm,m", rounding, self._unshifted[half].on_the_grid(gains, unit))
+            noise += np.einsum("tm,m", clipping, totals)
         above = int((THRESHOLDS * unit > 1.001 * bound).sum())
         if 0 < above < len(noise):
             noise[:above] = noise[above] * (THRESHOLDS[:above] / THRESHOLDS[above]) ** 2

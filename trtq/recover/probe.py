@@ -1,4 +1,4 @@
-"""For each channel of each quantized tensor: how often each magnitude occurs, and how much an
+"""For each channel of each quantized tensor: how often each value occurs, and how much an
 error there matters. Every later choice of recovery is made from these tables, with no more passes.
 """
 
@@ -24,6 +24,7 @@ from trtq.threads import spare_cores
 BINS = 48
 # Bin b holds magnitudes up to (b / 47)**2 of the channel's largest: fine at both ends.
 CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
+SIGNED_CENTRES = np.concatenate([-CENTRES[:0:-1], CENTRES])  # a table has the bins of either sign
 MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
 _CHUNK = 1 << 15  # stays in the processor's cache
@@ -31,7 +32,7 @@ _CHUNK = 1 << 15  # stays in the processor's cache
 
 @dataclass
 class Probe:
-    """Sums over `runs`. Tables are [channel, bin], kept apart for alternate runs."""
+    """Sums over `runs`. Tables are [channel, signed bin], kept apart for alternate runs."""
 
     runs: int = 0
     counts: dict[tuple[str, int], Array] = field(default_factory=dict)
@@ -79,6 +80,7 @@ def run_probe(
     """
     ranges = {name: float(each.largest.max(initial=0)) for name, each in channels.items()}
     means = {name: each.mean for name, each in channels.items()}
+    peaks = {name: each.largest for name, each in channels.items()}
 
     def reduce(position: int, found: Gradients) -> Probe:
         probe = Probe(1, edges=found.edges)
@@ -87,7 +89,7 @@ def run_probe(
             x, g = (by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes))
             key = name, position % 2
             with np.errstate(all="ignore"):
-                probe.counts[key], probe.weights[key] = _tables(x, g, channels[name].largest)
+                probe.counts[key], probe.weights[key] = _tables(x, g, peaks[name])
                 probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
 
         with np.errstate(all="ignore"):
@@ -116,7 +118,9 @@ def run_probe(
 
 def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:
     """Counts are the real part of one table and sum(g**2) the imaginary, so one pass adds both."""
-    table = np.zeros((x.shape[1], BINS), np.complex128)
+    width = len(SIGNED_CENTRES)
+    table = np.zeros((x.shape[1], width), np.complex128)
+    zeros = np.arange(x.shape[1], dtype=np.float32)[:, None] * width + (BINS - 1)
     terms = np.ones(min(x.size, _CHUNK), np.complex128)
     stretch = ((BINS - 1) ** 2 / np.maximum(largest, 1e-30)).astype(np.float32)[:, None]
     for chunk in _chunks(x.shape):
@@ -125,7 +129,8 @@ def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:
         bins *= stretch[channels]
         np.ceil(np.sqrt(bins, out=bins), out=bins)
         np.fmin(bins, BINS - 1, out=bins)
-        bins += np.arange(bins.shape[1], dtype=np.float32)[:, None] * BINS
+        np.copysign(bins, x[chunk], out=bins)
+        bins += zeros[: bins.shape[1]]
         terms.imag[: bins.size] = np.square(g[chunk]).ravel()
         np.add.at(table[channels].ravel(), bins.astype(np.intp).ravel(), terms[: bins.size])
     return table.real.astype(np.float32), table.imag.astype(np.float32)

@@ -28,6 +28,7 @@ from trtq.recover.noise import ActivationNoise
 from trtq.recover.probe import MOST_RUNS, Probe, run_probe
 from trtq.recover.range_search import RangeSearch
 from trtq.recover.rounding import WeightRounding
+from trtq.recover.shifting import Shifting
 from trtq.recover.smoothing import Smoothing
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.samples.store import Samples
@@ -37,7 +38,13 @@ _SUSPECT = 4.0  # times the median run's predicted noise
 _MOST_SUSPECTS = 3
 
 # In this order: each works on the weights that those before it leave.
-TECHNIQUES: tuple[Technique, ...] = (Smoothing(), RangeSearch(), WeightRounding(), BiasCorrection())
+TECHNIQUES: tuple[Technique, ...] = (
+    Shifting(),
+    Smoothing(),
+    RangeSearch(),
+    WeightRounding(),
+    BiasCorrection(),
+)
 
 
 def enabled_techniques(disabled: Collection[str]) -> list[Technique]:
@@ -132,9 +139,9 @@ def recover(
 
         evidence = evidence_for(formats)
         if settings.format == MIXED:
-            smoothing = [each for each in techniques if isinstance(each, Smoothing)]
-            in_int8 = _fitted(evidence_for(formats_with(decisions)), smoothing)
-            chosen = better_in_int8(evidence, _fitted(evidence, smoothing), in_int8)
+            quick = [each for each in techniques if isinstance(each, (Shifting, Smoothing))]
+            in_int8 = _fitted(evidence_for(formats_with(decisions)), quick)
+            chosen = better_in_int8(evidence, _fitted(evidence, quick), in_int8)
             plain = replace(plain, better_in_int8=chosen)
             evidence = evidence_for(formats_with(chosen))
         return plain, _with_recovery(plain, evidence, _fitted(evidence, techniques), runs)
@@ -152,12 +159,12 @@ def _with_recovery(
 ) -> CalibrationStats:
     histograms, curves = dict(stats.histograms), recovered.curves
     for name, gains in recovered.gains.items():
-        if (gains != 1).any():
-            histograms[name] = evidence.activations[name].histogram(gains)
+        if (gains != 1).any() or recovered.activations[name].offsets.any():
+            histograms[name] = recovered.activations[name].histogram(gains)
     return replace(
         stats,
         histograms=histograms,
-        recovery=tuple(recovered.adjustments),
+        recovery=recovered.with_shifts(),
         sensitivity={
             name: Sensitivity(recovered.units[name], curves[name].astype(np.float32), format)
             for name, format in evidence.formats.tensors.items()
@@ -191,18 +198,13 @@ def _readers(
 
 def _unadjusted(evidence: Evidence) -> Recovered:
     """The noise that is predicted for the model as it is."""
-    recovered = Recovered()
+    recovered = Recovered(dict(evidence.activations))
     for group in evidence.groups:
-        unit = float(max(evidence.activations[name].peak.max() for name in group))
-        for name in group:
-            activation = evidence.activations[name]
-            ones = np.ones(len(activation.peak))
-            recovered.gains[name], recovered.units[name] = ones, unit
-            recovered.curves[name] = np.add(
-                *(activation.curve(half, ones, unit, np.inf) for half in (0, 1))
-            )
-            for layer in evidence.readers.get(name, ()):
-                recovered.weight_noise[layer.node.name] = evidence.weight_noise(layer).total(ones)
+        recovered.predict_unsmoothed(group)
+    for name, layers in evidence.readers.items():
+        for layer in layers:
+            noise = evidence.weight_noise(layer)
+            recovered.weight_noise[layer.node.name] = noise.total(recovered.gains[name])
     return recovered
 
 

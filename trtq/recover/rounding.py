@@ -3,12 +3,13 @@
 Neighbouring pixels and related channels make that worth several dB. It is fitted to most of the
 samples, and kept only if it lowers the error on the others.
 
-In INT8 only small layers take part: the changes go into a cache entry that people commit. They are
-the early and the depthwise ones, where rounding hurts most. In FP8 and INT4 every weight hurts.
+The work grows with the square of a layer's width. So an INT8 layer takes part only if its share of
+the noise pays for that. In FP8 and INT4 every weight hurts.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -24,11 +25,10 @@ from trtq.recover.layer_inputs import LayerInputs
 from trtq.recover.technique import Evidence, Needs, Recovered, Technique
 from trtq.signature import Array
 
-# Of the INT8 layers that take part.
-_MOST_INPUTS = 700  # to one output
-_MOST_WEIGHTS = 1_500_000
-_MOST_COVARIANCES = 6_000_000
-_MOST_LAYERS = 128
+_WIDEST_PATCH = 1200  # of an INT8 convolution: gathering wider ones costs more than they gain
+_ALL_NOISE_IS_WORTH = 2e12  # multiply-accumulates, which is about twenty seconds
+_WORK_OF_A_STEP = 2e6  # in the same unit: Python's time for one input
+_WORK_OF_A_WEIGHT = 4e3
 _WORTHWHILE = 0.8  # of the noise with the nearest codes
 _WEIGHTS_AT_ONCE = 1 << 22  # which bounds the memory
 
@@ -39,14 +39,18 @@ class WeightRounding(Technique):
 
     def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
         able = [x for x in layers if x.node.op != "ConvTranspose" and x.scale_axis is not None]
-        in_int8 = [layer for layer in able if specs[layer.node.name].format is INT8]
-        others = [layer for layer in able if specs[layer.node.name].format is not INT8]
-        return Needs(rows=[*_smallest(in_int8), *others])
+        return Needs(rows=[x for x in able if specs[x.node.name].format is not INT8 or _is_lean(x)])
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
-        layers = recovered.scaled_layers(evidence)
-        wanted = self.needs([layer for layer, _ in layers], evidence.formats.weights).rows
-        names, nodes = {layer.node.name for layer in wanted}, evidence.graph.by_name()
+        layers, specs = recovered.scaled_layers(evidence), evidence.formats.weights
+        noise, nodes = recovered.noise_after_sparing(), evidence.graph.by_name()
+
+        def pays(layer: Weighted) -> bool:
+            own, rows = recovered.weight_noise[layer.node.name], evidence.rows.count(layer)
+            return own * _ALL_NOISE_IS_WORTH >= noise * _work(layer, rows)
+
+        able = self.needs([layer for layer, _ in layers], specs).rows
+        names = {x.node.name for x in able if specs[x.node.name].format is not INT8 or pays(x)}
         alike: dict[tuple[str, bool, Hashable], list[Weighted]] = {}  # these share a covariance
         for layer, tensor in layers:
             if layer.node.name in names:
@@ -58,9 +62,8 @@ class WeightRounding(Technique):
             rows = evidence.rows.read(readers[0])
             if rows is None:
                 continue
-            mean = (
-                evidence.activations[tensor].mean * has_bias
-            )  # bias correction removes the mean's error
+            # Bias correction removes the mean's error.
+            mean = evidence.activations[tensor].mean * has_bias
             inputs = LayerInputs(rows, readers[0].groups, mean, recovered.gains[tensor])
             for layer in readers:
                 name, spec = layer.node.name, evidence.formats.weights[layer.node.name]
@@ -69,19 +72,16 @@ class WeightRounding(Technique):
                     recovered.add(self, spec, code_edit(name, change), noise_left)
 
 
-def _smallest(layers: Sequence[Weighted]) -> list[Weighted]:
-    chosen: list[Weighted] = []
-    weights = covariances = 0
-    for layer in sorted(layers, key=lambda each: size_of(each.weight)):
-        width = layer.inputs_per_output
-        if width > _MOST_INPUTS:
-            continue
-        weights += size_of(layer.weight)
-        covariances += layer.groups * width**2
-        if weights > _MOST_WEIGHTS or covariances > _MOST_COVARIANCES:
-            break
-        chosen.append(layer)
-    return chosen[:_MOST_LAYERS]
+def _is_lean(layer: Weighted) -> bool:
+    """A row of a matrix product or a 1x1 convolution is there for the taking."""
+    return math.prod(layer.weight.shape[2:]) == 1 or layer.inputs_per_output <= _WIDEST_PATCH
+
+
+def _work(layer: Weighted, rows: int) -> float:
+    """Of the covariance, its factors and the rounding itself."""
+    width, weights = layer.inputs_per_output, size_of(layer.weight)
+    products = layer.groups * width**2 * (rows / 2 + width) + weights * (width + rows / 4)
+    return products + width * _WORK_OF_A_STEP + weights * _WORK_OF_A_WEIGHT
 
 
 def _fit_layer(

@@ -22,7 +22,7 @@ _FEW_LAYERS = 3  # whose average conversions even a shallow model can afford
 _ONE_MORE_KERNEL = 0.001  # of the MACs
 _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
-_LEAST_SHARE = 0.04  # of the remaining noise, for a layer to be worth giving up
+_LEAST_SHARE = 0.02  # of the remaining noise, for a layer to be worth giving up
 _MOST_TRIALS = 10
 _MOST_WIDENING_TRIALS = 32
 

@@ -17,7 +17,7 @@ best, or none, is refitted to all.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,11 +32,11 @@ from trtq.recover.channels import (
     SmoothingConstraints,
     find_constraints,
 )
-from trtq.recover.noise import WeightNoise
+from trtq.recover.noise import ActivationNoise, WeightNoise
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
 
-_WORTHWHILE = 0.9  # of the noise without smoothing
+_WORTHWHILE = 0.97  # of the noise without smoothing
 _LEAST_SIZE = 0.25  # of the mean: an input whose weights are dead needs no steps of its own
 _MANTISSA_STEPS = 64  # gains keep six bits, so that they are exact in FP16
 
@@ -50,13 +50,17 @@ class _Recipe(NamedTuple):
 
 _NONE = _Recipe(0, 0, 0)
 _RECIPES = [
-    *(_Recipe(alpha, 0, floor) for alpha in (0.25, 0.5, 0.75, 1.0) for floor in (0, 0.5)),
-    *(_Recipe(1.0, 0, floor, margin) for floor, margin in ((0, 1.5), (0.25, 2.0), (0, 3.0))),
-    *(_Recipe(alpha, 1 - alpha, 0.1) for alpha in (0.25, 0.5, 0.75)),
+    _Recipe(0.25, 0, 0),
+    _Recipe(0.5, 0, 0),
+    _Recipe(0.75, 0, 0.5),
+    _Recipe(1.0, 0, 0),
+    _Recipe(1.0, 0, 0, margin=1.5),
+    _Recipe(1.0, 0, 0, margin=3.0),
+    _Recipe(0.75, 0.25, 0.1),
+    _Recipe(0.5, 0.5, 0.1),
 ]
 _RECIPES_FOR_FP8 = [_Recipe(0.5, 0, 0)]  # its error is relative, but for the faintest values
 _RECIPES_FOR_WEIGHTS = [_Recipe(0, 1, 0), _Recipe(0.25, 0.75, 0.1), _Recipe(0.5, 0.5, 0.1)]
-_WORTHWHILE_FOR_WEIGHTS = 0.97  # nothing of it can fail on unseen values
 
 
 class Smoothing(Technique):
@@ -78,7 +82,7 @@ class Smoothing(Technique):
         owner = np.full(len(gains), -1)  # of each gain that is not 1: its index in `coupled`
         coupled = _coupled(evidence.groups, constraints)
         for index, groups in enumerate(coupled):
-            search = _GainSearch(groups, evidence, constraints)
+            search = _GainSearch(groups, evidence, recovered.activations, constraints)
             recipe = search.best_recipe()
             chosen = search.gains(recipe, None)
             gains[search.variables] = chosen
@@ -130,9 +134,13 @@ class _GainSearch:
     """Over scale groups that share gains. `half` is 0 or 1, or None for all samples."""
 
     def __init__(
-        self, groups: list[tuple[str, ...]], evidence: Evidence, constraints: SmoothingConstraints
+        self,
+        groups: list[tuple[str, ...]],
+        evidence: Evidence,
+        activations: Mapping[str, ActivationNoise],
+        constraints: SmoothingConstraints,
     ) -> None:
-        self._groups, self._evidence, self._activations = groups, evidence, evidence.activations
+        self._groups, self._evidence, self._activations = groups, evidence, activations
         names = [name for group in groups for name in group]
         self.variables = np.unique(np.concatenate([constraints.variables[n] for n in names]))
         self.slots = {n: np.searchsorted(self.variables, constraints.variables[n]) for n in names}
@@ -164,8 +172,7 @@ class _GainSearch:
         recipes = _RECIPES if INT8 in self._formats else recipes
         scores = {recipe: self._noise(recipe) for recipe in recipes}
         best = min(scores, key=scores.__getitem__)
-        worthwhile = _WORTHWHILE if self._formats else _WORTHWHILE_FOR_WEIGHTS
-        return best if scores[best] < worthwhile * self._noise(_NONE) else _NONE
+        return best if scores[best] < _WORTHWHILE * self._noise(_NONE) else _NONE
 
     def gains(self, recipe: _Recipe, half: int | None) -> Array:
         ones = np.ones(len(self.variables))

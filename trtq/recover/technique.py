@@ -10,18 +10,27 @@ from typing import ClassVar
 import numpy as np
 
 from trtq.calibration.collect import ChannelStats
-from trtq.formats import QuantSpec
+from trtq.formats import UNSIGNED, QuantSpec
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted
 from trtq.plan.edits import bias_input, scale_inputs
 from trtq.plan.placement import Edge
-from trtq.plan.plan import Adjustment, Edit
+from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.recover.fitted_formats import FittedFormats
 from trtq.recover.input_rows import InputRows
 from trtq.recover.layer_inputs import LayerInputs
 from trtq.recover.noise import ActivationNoise, WeightNoise
 from trtq.recover.probe import Probe
+from trtq.recover.search import MOST_LAYERS
 from trtq.signature import Array, Shape
+
+_OFFSET_BITS = 11  # as many as the tensor itself has in FP16
+
+
+def shortened(values: Array, bits: int) -> Array:
+    """In FP32 with so many significant bits, which makes a cache entry smaller."""
+    dropped, whole = 24 - bits, values.astype(np.float32).view(np.uint32)
+    return np.asarray((whole + (1 << dropped - 1)) >> dropped << dropped).view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -79,11 +88,48 @@ class Evidence:
 class Recovered:
     """The adjustments so far, and the noise that is predicted with them."""
 
+    activations: dict[str, ActivationNoise]  # as they are shifted
     adjustments: list[Adjustment] = field(default_factory=list)
     gains: dict[str, Array] = field(default_factory=dict)  # by tensor: each channel's factor
     units: dict[str, float] = field(default_factory=dict)  # the largest value of its group
     curves: dict[str, Array] = field(default_factory=dict)  # its noise at THRESHOLDS * unit
     weight_noise: dict[str, float] = field(default_factory=dict)  # by layer
+    _shifted: list[tuple[str, Edge]] = field(default_factory=list)  # by which technique
+
+    def predict_unsmoothed(self, group: Sequence[str]) -> None:
+        unit = float(max(self.activations[name].peak.max() for name in group))
+        for name in group:
+            activation = self.activations[name]
+            ones = np.ones(len(activation.peak))
+            self.gains[name], self.units[name] = ones, unit
+            self.curves[name] = np.add(
+                *(activation.curve(half, ones, unit, np.inf) for half in (0, 1))
+            )
+
+    def noise_after_sparing(self) -> float:
+        """Roughly: all but that of the few worst tensors and weights."""
+        noises = [
+            *(float(each.min()) for each in self.curves.values()),
+            *self.weight_noise.values(),
+        ]
+        return sum(sorted(noises)[:-MOST_LAYERS])
+
+    def shift(self, by: Technique, edge: Edge, shifted: ActivationNoise) -> None:
+        """Of the tensor on `edge`, which has a scale of its own."""
+        self.activations[edge.tensor] = shifted
+        self._shifted.append((by.name, edge))
+        self.predict_unsmoothed([edge.tensor])
+
+    def with_shifts(self) -> tuple[Adjustment, ...]:
+        """All adjustments. A shift is stored as it is after smoothing, so it is made last."""
+        shifts = []
+        for technique, (node, slot, tensor) in self._shifted:
+            shifted = self.activations[tensor]
+            values = shortened(shifted.offsets * self.gains[tensor], _OFFSET_BITS)
+            values = values[:1] if (values == values[0]).all() else values
+            kind = EditKind.FLOOR_INPUT if shifted.format is UNSIGNED else EditKind.CENTRE_INPUT
+            shifts.append(Adjustment(technique, (Edit(kind, node, values, slot),), None, (tensor,)))
+        return (*shifts, *self.adjustments)
 
     def add(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float = 1.0) -> None:
         """An edit that serves one layer, whose weight is quantized by `spec`."""
