@@ -135,7 +135,16 @@ def mxfp8():
     finish(net, net.op("MatMul", x, net.op("Transpose", weight, perm=[1, 0]), name="layer"), 2, 21)
 
 
-def attention(paired="qkvpr", dtype=FP8, head=32, tokens=64, heads=2, one_node=False, early=False):
+def attention(
+    paired="qkvpr",
+    dtype=FP8,
+    head=32,
+    tokens=64,
+    heads=2,
+    one_node=False,
+    early=False,
+    guarded=False,
+):
     """`paired`: which of Q, K, V, the probabilities and the result have a pair. `early` puts the
     first three before the heads are split."""
     net, width = new_net(), heads * head
@@ -157,6 +166,8 @@ def attention(paired="qkvpr", dtype=FP8, head=32, tokens=64, heads=2, one_node=F
     else:
         scores = net.op("MatMul", query, split("k", [0, 2, 3, 1]), name="scores")
         weights = net.op("Softmax", net.op("Mul", scores, head**-0.5), axis=-1)
+        if guarded:
+            weights = net.op("Where", net.op("IsNaN", weights), net.const(0), weights)
         y = net.op("MatMul", maybe("p", weights), value, name="mix")
     y = net.op("Reshape", net.op("Transpose", y, perm=order), net.ints(1, tokens, width))
     weight = by_channel(net, net.weight(width, width), 1, dtype if "r" in paired else None)

@@ -87,6 +87,7 @@ WARNINGS = {
     "attention-partial mixed": lambda: make.two_products("mixed"),
     "attention-size head": lambda: attention(head=288, tokens=32),
     "attention-size keys": lambda: attention(tokens=16),
+    "attention-guarded": lambda: attention(dtype=INT8, guarded=True),
     "attention-operator": lambda: attention(one_node=True),
     "int4-one-block": lambda: blocked(128, block=128),
     "int4-one-block longer": lambda: blocked(64, block=128),

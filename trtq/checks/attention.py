@@ -14,7 +14,7 @@ from trtq.checks.operands import quantized_operand, scaled_operand
 from trtq.checks.parser import label_of
 from trtq.checks.problem import Problem, warning
 from trtq.formats import FP8
-from trtq.graph.ir import Graph, op_of
+from trtq.graph.ir import Graph, made_by, op_of, producer
 from trtq.graph.operators import MOVES
 from trtq.graph.quantizers import Quantizer, is_dq, is_q
 from trtq.plan.attention import KERNELS, attention_blocks
@@ -52,7 +52,23 @@ def _products(graph: Graph) -> list[tuple[gs.Node, gs.Node]]:
         nodes[copy.name] = graph.nodes[index]
     for node in list(filter(is_dq, bare.nodes)):
         bare.replace(node.outputs[0], (Quantizer(node).q or node).inputs[0])
+    for node in list(filter(_is_nan_guard, bare.nodes)):
+        bare.replace(node.outputs[0], node.inputs[2])
     return [(nodes[block.scores], nodes[block.mix]) for block in attention_blocks(bare.tidy())]
+
+
+def _is_nan_guard(node: gs.Node | None) -> bool:
+    """PyTorch exports scaled_dot_product_attention with Where(IsNaN(p), 0, p) after the Softmax."""
+    if node is None or op_of(node) != "Where" or made_by(node.inputs[0]) != "IsNaN":
+        return False
+    return producer(node.inputs[0]).inputs[0] is node.inputs[2]
+
+
+def _is_guarded(probabilities: gs.Tensor) -> bool:
+    node = producer(probabilities)
+    while is_q(node) or is_dq(node) or op_of(node) in MOVES | {"Cast"}:
+        node = producer(node.inputs[0])
+    return _is_nan_guard(node)
 
 
 def _block_problems(scores: gs.Node, mix: gs.Node) -> Iterator[Problem]:
@@ -64,7 +80,11 @@ def _block_problems(scores: gs.Node, mix: gs.Node) -> Iterator[Problem]:
     formats = sorted({each.format for each in operands if each is not None})
     bare = [part for part, each in zip(_PARTS, operands, strict=True) if each is None]
     remedy = "Give Q, K, V and the probabilities pairs of one format, or none."
-    if bare:
+    if _is_guarded(mix.inputs[0]):
+        problem = f"its attention block has a test for NaN after the Softmax, {_APART}"
+        remedy = 'Export it with attn_implementation="eager", or leave the two products in float.'
+        yield warning("attention-guarded", problem, remedy)
+    elif bare:
         problem = f"its attention block has no pair on {' or '.join(bare)}, {_APART}"
         yield warning("attention-partial", problem, remedy)
     elif len(formats) > 1:
