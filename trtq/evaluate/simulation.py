@@ -30,13 +30,14 @@ _NEVER_ROUND = MOVES | {"Constant", "DequantizeLinear", "Concat", "Relu", "MaxPo
 
 def simulation(graph: Graph, device: str, workers: int = 1) -> Session:
     """Takes `graph` over. Its tensors must have their types."""
+    _dequantize_weights(graph)  # not in bodies, where they would have to go into the message
     _make_literal(graph)
     return Session(graph, device, workers=workers)
 
 
 def _make_literal(graph: Graph) -> int:
     """Returns the number of changes."""
-    changes = _dequantize_weights(graph) + _round_fp16_results(graph)
+    changes = _round_fp16_results(graph)
     changes += _divide_in_fp32(graph) + _clip_in_fp32(graph)
     graph.tidy()
     return changes + rewrite_bodies(graph, _make_body_literal)
@@ -47,7 +48,7 @@ def _make_body_literal(body: Graph) -> int:
     return _make_literal(body)
 
 
-def _dequantize_weights(graph: Graph) -> int:
+def _dequantize_weights(graph: Graph) -> None:
     """ONNX Runtime would do so on each run, and from FP8 or INT4, or to FP16, that is most of
     its time."""
     weights = [Quantizer(node) for node in graph.nodes if _is_slow_weight_dq(node)]
@@ -57,7 +58,6 @@ def _dequantize_weights(graph: Graph) -> int:
         values = derive(graph.fresh(codes.name), codes, change, dtype=scale.dtype)
         graph.replace(each.node.outputs[0], values)
     graph.tidy()
-    return len(weights)
 
 
 def _is_slow_weight_dq(node: gs.Node) -> bool:
