@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""How `trtq quantize` scales with the samples, the depth and the size of a model.
+"""How `trtq quantize` scales with the samples, the depth, the width and the size of a model.
 
-    python scripts/scaling.py [samples] [layers] [size]
+    python scripts/scaling.py [samples] [layers] [width] [size] [int4]
 
 Makes its own models and data in the temporary folder, which needs 8 GB free.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from reference.processes import TRTQ, Cost, measure, print_table
 
 RNG = np.random.default_rng(0)
@@ -105,6 +105,40 @@ def layers(folder: Path) -> Iterator[list[object]]:
         yield ratios(f"500 and 5,000 layers{label}", *pair)
 
 
+def write_branches(folder: Path, shape: Sequence[int], count: int) -> Path:
+    """So many convolutions of one input, joined by a Concat and read by one more."""
+    channels, branches = shape[1], [f"branch{index}" for index in range(count)]
+    sizes = dict.fromkeys(branches, channels) | {"last": channels * count}
+    constants = [
+        numpy_helper.from_array(
+            RNG.standard_normal((channels, size, 1, 1), np.float32) / size**0.5, f"{name}/weight"
+        )
+        for name, size in sizes.items()
+    ]
+    nodes = [helper.make_node("Conv", ["x", f"{name}/weight"], [name]) for name in branches]
+    nodes += [helper.make_node("Relu", [name], [f"{name}/relu"]) for name in branches]
+    nodes.append(helper.make_node("Concat", [f"{name}/relu" for name in branches], ["all"], axis=1))
+    nodes.append(helper.make_node("Conv", ["all", "last/weight"], ["y"]))
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
+    graph = helper.make_graph(nodes, "branches", [x], [y], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def width(folder: Path) -> Iterator[list[object]]:
+    shape = (1, 16, 8, 8)
+    data = write_samples(folder / "x.npy", 16, shape)
+    costs = [quantize(write_branches(folder, shape, count), data) for count in (100, 1000)]
+    yield ratios("100 and 1,000 branches into one Concat", *costs)
+    costs = []
+    for channels in 200, 2000:
+        shape = (1, 64, channels)
+        model = write_model(folder, shape, [(channels, channels)] * 4)
+        costs.append(quantize(model, write_samples(folder / "x.npy", 64, shape)))
+    yield ratios("200 and 2,000 channels, so 100 times the weights", *costs)
+
+
 def size(folder: Path) -> Iterator[list[object]]:
     shape = (1, 8, 4096)
     model, data = (
@@ -124,8 +158,18 @@ def size(folder: Path) -> Iterator[list[object]]:
     yield ["Its engine, from the cache", "", built, "built"]
 
 
+def int4(folder: Path) -> Iterator[list[object]]:
+    """Random weights have nothing for rounding to cancel, so the floor is off."""
+    shape = (1, 64, 2048)
+    model = write_model(folder, shape, [(2048, 2048)] * 128)
+    gigabytes = (folder / "weights.data").stat().st_size / 1e9
+    cost = quantize(model, write_samples(folder / "x.npy", 16, shape), "--int4", "--min-sqnr", "0")
+    ratio = f"memory {cost.gigabytes / gigabytes:.2f}x its size"
+    yield [f"A {gigabytes:.1f} GB model, --int4", "", cost, ratio]
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (samples, layers, size)}
+    parts = {part.__name__: part for part in (samples, layers, width, size, int4)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     rows: list[list[object]] = [["", "Small", "Large", "Ratio"]]

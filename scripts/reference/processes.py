@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).resolve().parent
 MODELS = ("unet", "resnet50", "efficientnet", "vit", "minilm")
 TRTQ = (sys.executable, "-m", "trtq")
+_RIVALS = {"ONNX Runtime": ("tools", "ort"), "ModelOpt": ("modelopt", "modelopt")}
 
 
 class Cost(NamedTuple):
@@ -46,22 +47,19 @@ def measure(command: Sequence[object], *, check: bool = True) -> Cost:
     return cost
 
 
-def quantizer(tool: str, lab: Path, name: str, output: Path) -> list[object]:
-    """The command with which `tool` quantizes a reference model."""
+def samples_of(folder: Path) -> Path:
+    """A model whose samples differ in shape has a folder of them."""
+    return folder / "calib" if (folder / "calib").is_dir() else folder / "calib.npz"
+
+
+def quantizer(tool: str, lab: Path, name: str, output: Path, format: str = "int8") -> list[object]:
+    """The command with which `tool` quantizes a reference model. trtq's name may carry flags."""
     folder = lab / "models" / name
-    if tool == "ONNX Runtime":
-        return [lab / "tools/bin/python", HERE / "rival.py", "ort", "max", folder, output]
-    if tool == "ModelOpt":
-        return [
-            lab / "modelopt/bin/python",
-            HERE / "rival.py",
-            "modelopt",
-            "entropy",
-            folder,
-            output,
-        ]
-    data = folder / "model.onnx", "--calib", folder / "calib.npz"
-    return [*TRTQ, "quantize", *data, "-o", output, "--json", *tool.split()[1:]]
+    if tool in _RIVALS:
+        environment, rival = _RIVALS[tool]
+        return [lab / environment / "bin/python", HERE / "rival.py", rival, format, folder, output]
+    data = folder / "model.onnx", "--calib", samples_of(folder)
+    return [*TRTQ, "quantize", *data, f"--{format}", "-o", output, "--json", *tool.split()[1:]]
 
 
 def score(lab: Path, name: str, model: Path) -> dict[str, Any]:

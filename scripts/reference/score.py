@@ -63,30 +63,41 @@ def run(path: Path, data: dict[str, np.ndarray], fuse: bool) -> np.ndarray:
 def task_metric(
     folder: Path, data: dict[str, np.ndarray], got: np.ndarray, want: np.ndarray
 ) -> float:
-    """Dice for the UNet, cosine of pooled embeddings for MiniLM, otherwise top-1."""
+    """Dice for the UNet, cosine of pooled embeddings for MiniLM, perplexity for SmolLM2, otherwise
+    top-1: against the float model's answers if there are no labels."""
+    if folder.name == "smollm2":
+        logits = got[:, :-1].astype(np.float64)
+        logits -= logits.max(-1, keepdims=True)
+        chosen = np.take_along_axis(logits, data["input_ids"][:, 1:, None], -1)[..., 0]
+        return float(np.exp(np.mean(np.log(np.exp(logits).sum(-1)) - chosen)))
     if folder.name == "minilm":
         a, b = ((y * data["attention_mask"][..., None]).sum(1) for y in (got, want))
         return float(
             np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
         )
-    labels = np.load(folder / "labels.npy")
+    labels = np.load(folder / "labels.npy") if (folder / "labels.npy").exists() else want.argmax(1)
     if folder.name == "unet":
         return float(2 * ((got > 0) & labels).sum() / ((got > 0).sum() + labels.sum()))
     return float(np.mean(got.argmax(1) == labels))
 
 
+def evaluation_arrays(folder: Path) -> dict[str, np.ndarray]:
+    if not (folder / "eval").is_dir():
+        return dict(np.load(folder / "eval.npz"))
+    feeds = [dict(np.load(path)) for path in sorted((folder / "eval").glob("*.npz"))]
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
 def score(folder: Path, quantized: Path) -> dict[str, float]:
-    data, saved = dict(np.load(folder / "eval.npz")), folder / "reference.npy"
+    data, saved = evaluation_arrays(folder), folder / "reference.npy"
     if not saved.exists():
         np.save(saved, run(folder / "model.onnx", data, fuse=True))
     want, got = np.load(saved).astype(np.float64), run(quantized, data, fuse=False)
-    result = {
-        "sqnr_db": round(float(10 * np.log10((want**2).sum() / ((got - want) ** 2).sum())), 1)
+    return {
+        "sqnr_db": round(float(10 * np.log10((want**2).sum() / ((got - want) ** 2).sum())), 1),
+        "metric": round(task_metric(folder, data, got, want), 4),
+        "float_metric": round(task_metric(folder, data, want, want), 4),
     }
-    if folder.name == "minilm" or (folder / "labels.npy").exists():
-        result["metric"] = round(task_metric(folder, data, got, want), 4)
-        result["float_metric"] = round(task_metric(folder, data, want, want), 4)
-    return result
 
 
 if __name__ == "__main__":
