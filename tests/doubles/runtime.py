@@ -157,7 +157,11 @@ class IExecutionContext(Checked):
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         if _other_formats(engine._model.graph):  # its optimizer deletes a Relu before an FP8 Q
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = onnxruntime.InferenceSession(engine._model.SerializeToString(), options)
+        self._session = onnxruntime.InferenceSession(
+            engine._model.SerializeToString(),
+            options,
+            disabled_optimizers=["WeightBiasQuantization"],  # TensorRT adds a bias in float
+        )
         self._late = {n.output[0] for n in engine._model.graph.node if n.op_type == "NonZero"}
         self._latencies = itertools.cycle(engine._record.get("latencies_ms", [1.0]))
         self._clock = Clock(engine._model)

@@ -232,7 +232,8 @@ FOR_INT8 = [each for each in TECHNIQUES if each.name != "range_search"]
 def test_each_technique_can_be_switched_off_alone(technique, monkeypatch):
     net = Net(runs=24, spread=1)
     data = 1 + net.normal(24, 16, 1, 1) + 0.05 * net.normal(24, 16, 8, 8)
-    net.save(evened(net, net.op("Relu", uneven(net, net.input("x", IMAGE, data)))))
+    x = evened(net, net.op("Relu", uneven(net, net.input("x", IMAGE, data))))
+    net.save(net.conv(net.op("Relu", x), size=1))
 
     def used(report):
         return {note.partition(":")[0] for note in report.calibration.recovery}
@@ -242,7 +243,7 @@ def test_each_technique_can_be_switched_off_alone(technique, monkeypatch):
     monkeypatch.setenv("TRTQ_DISABLE", technique.name)
     assert used(quantize(min_sqnr=0, include="Conv")) == everything - {technique.summary}
     monkeypatch.setenv("TRTQ_DISABLE", "smothing")
-    with pytest.raises(trtq.InputError, match="not one of smoothing"):
+    with pytest.raises(trtq.InputError, match="not one of shifting, smoothing"):
         quantize()
 
 

@@ -35,7 +35,7 @@ class Bias(NamedTuple):
         node.inputs = [*node.inputs[:slot], new, *node.inputs[slot + 1 :]]
 
 
-class Source(NamedTuple):
+class Making(NamedTuple):
     """How a tensor is made: by adding `bias`, and then perhaps by a `rectifier`."""
 
     bias: Bias
@@ -76,7 +76,7 @@ def value_readers(tensor: gs.Tensor) -> set[tuple[str, int]]:
     }
 
 
-def source_of(graph: Graph, tensor: gs.Tensor, spatial_axes: int) -> Source | None:
+def source_of(graph: Graph, tensor: gs.Tensor, spatial_axes: int) -> Making | None:
     """If a bias along the same channels can shift `tensor`, and changes nothing else."""
     node, rectifier = producer(tensor), None
     if rectifier_bound(node) is not None:
@@ -86,7 +86,7 @@ def source_of(graph: Graph, tensor: gs.Tensor, spatial_axes: int) -> Source | No
     bias = _added_by(graph, node, spatial_axes)
     if bias is None or bias.spatial_axes != spatial_axes:
         return None
-    return Source(bias, rectifier, (bias.node, node, rectifier or node))
+    return Making(bias, rectifier, (bias.node, node, rectifier or node))
 
 
 def rectifier_bound(node: gs.Node | None) -> float | None:

@@ -22,7 +22,7 @@ _FEW_LAYERS = 3  # whose average conversions even a shallow model can afford
 _ONE_MORE_KERNEL = 0.001  # of the MACs
 _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
-_LEAST_SHARE = 0.02  # of the remaining noise, for a layer to be worth giving up
+_LEAST_SHARE = 0.02  # of the remaining noise, beyond its share of the MACs, to be worth sparing
 _MOST_TRIALS = 10
 _MOST_WIDENING_TRIALS = 32
 
@@ -65,7 +65,8 @@ def cheap_and_harmful(plan: Plan, other_noise: float, costs: SparingCosts) -> li
     )
     best = max(choices, key=lambda choice: sum(noise[name] for name in choice))
     left = total - sum(noise[name] for name in best)
-    return [name for name in best if noise[name] > _LEAST_SHARE * left]
+    shares = {name: _LEAST_SHARE + macs[name] / (sum(macs.values()) or 1) for name in best}
+    return [name for name in best if noise[name] > shares[name] * left]
 
 
 def harmful_for_their_size(plan: Plan, costs: SparingCosts) -> list[str]:

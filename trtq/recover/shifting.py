@@ -123,7 +123,7 @@ def _least_noise(activation: ActivationNoise) -> float:
 
 
 def _noise_of_bias(evidence: Evidence, reader: gs.Node, shifted: ActivationNoise) -> float:
-    """FP16 rounds the bias that undoes a shift, alike at every position, and the sum before it."""
+    """FP16 rounds the bias that undoes a shift, alike at every position."""
     amounts = shifted.offsets
     if shifted.format is UNSIGNED:
         amounts = amounts + shifted.peak.max() / 2 / _halfway_gains(shifted.peak)
@@ -142,5 +142,7 @@ def _noise_of_bias(evidence: Evidence, reader: gs.Node, shifted: ActivationNoise
         terms = np.square(layer.kernels(weight) * amounts.reshape(layer.groups, 1, -1, 1))
         one_code = terms.max((2, 3)).ravel() / INT8.largest**2 / 12
         everywhere = np.minimum(once, one_code) + _FP16_ERROR**2 * terms.sum((2, 3)).ravel()
-    noise = probe.squares[reader.name] * once + probe.coherent[reader.name] * everywhere
+    noise = probe.coherent[reader.name] * everywhere
+    if reader.op == "MatMul":  # whose sum is rounded before its bias is added
+        noise = noise + probe.squares[reader.name] * once
     return float(noise.sum() / probe.runs)
