@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_MOST_NUMPY_WORKERS = 4
 
 
 def core_count() -> int:
@@ -22,6 +23,11 @@ def core_count() -> int:
         return max(1, min(count or 1, -(-quota // period)))
     except (OSError, ValueError):
         return count or 1
+
+
+def numpy_workers() -> int:
+    """For work on one layer at a time. Each thread holds a weight, so there are only a few."""
+    return min(core_count(), _MOST_NUMPY_WORKERS)
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:

@@ -77,7 +77,7 @@ def test_each_block_gets_the_scale_with_the_least_weighted_error(transposed):
 def test_a_convolutions_rows_are_the_patches_that_its_kernel_meets():
     x = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)  # exact in BF16
     layer = layer_of("Conv", np.ones((2, 3, 3, 2), np.float32), pads=[1, 0, 1, 0], dilations=[1, 2])
-    with InputRows([layer], runs=2) as store:
+    with InputRows([(layer, 8192)], runs=2) as store:
         assert store.read(layer) is None
         for position in (1, 0):
             store.add(position, "x", x[position, None])

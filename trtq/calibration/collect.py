@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from trtq.calibration.histogram import Histogram
+from trtq.calibration.peaks import PeakWatch
 from trtq.graph.ir import Graph
-from trtq.graph.writer import Writer
 from trtq.ort.blame import FloatModelError, blaming_the_model
 from trtq.ort.plugins import runnable_part
 from trtq.ort.routes import Route, find_routes
@@ -130,17 +130,19 @@ def _observations(
     tap: Tap | None,
 ) -> Iterator[Observations]:
     """One for each run. Its position among all runs decides its half."""
-    probe, extremes = _instrumented(route.graph, tensors, set(watched) - set(tensors))
+    probe = route.graph.clone()
+    known = probe.all_tensors()
+    own_outputs, probe.outputs = list(probe.outputs), [known[name] for name in tensors]
+    watch = PeakWatch(probe, set(watched) - set(tensors))
+    probe.outputs = probe.outputs or own_outputs
     workers = worker_count(4 * element_count(shapes, tensors), device)
-    session = Session(probe, device, fuse=True, workers=workers)
+    session = Session(probe.tidy(), device, fuse=True, workers=workers)
 
     def reduce(job: tuple[int, Feed]) -> Observations:
         position, feed = job
         with blaming_the_model(feed):
             results = session(feed)
-        found = Observations()
-        for name, (highest, lowest) in extremes.items():
-            found.peaks[name] = float(np.fmax(0, np.fmax(results[highest], -results[lowest])))
+        found = Observations(peaks=watch.peaks(results))
 
         def summarize(name: str) -> None:
             values = results.pop(name)
@@ -170,23 +172,3 @@ def _histogram(name: str, values: Array, samples: int) -> Histogram:
             f"the float model itself produces NaN on this data, in tensor {name!r}, before any "
             "quantization. Check the data's range and preprocessing, and the model's weights."
         ) from None
-
-
-def _instrumented(
-    graph: Graph, tensors: Collection[str], watched: Collection[str]
-) -> tuple[Graph, dict[str, tuple[str, str]]]:
-    """Watched tensors are reduced as soon as they exist, so that they need not stay in memory."""
-    probe = graph.clone()
-    known, write = probe.all_tensors(), Writer(probe, "peak")
-    nodes, probe.nodes, extremes = probe.nodes, [], {}
-    for node in (None, *nodes):
-        if node is not None:
-            probe.nodes.append(node)
-        for tensor in probe.inputs if node is None else node.outputs:
-            if tensor.name in watched:
-                ends = (write(op, tensor, keepdims=0) for op in ("ReduceMax", "ReduceMin"))
-                extremes[tensor.name] = tuple(ends)
-    probe.outputs = [known[name] for name in tensors]
-    probe.outputs += [end for ends in extremes.values() for end in ends]
-    probe.outputs = probe.outputs or [known[tensor.name] for tensor in graph.outputs]
-    return probe.tidy(), {name: (high.name, low.name) for name, (high, low) in extremes.items()}

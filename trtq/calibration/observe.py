@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trtq.calibration.collect import Observations, Tap, collect
+from trtq.calibration.peaks import KnownPeaks
 from trtq.calibration.stats import CalibrationStats
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
@@ -31,11 +32,13 @@ def observe(
     by_channel: bool = False,
     device: str,
     tap: Tap | None = None,
+    known: KnownPeaks | None = None,
 ) -> tuple[CalibrationStats, Observations]:
     """Statistics without recovery, and the observations behind them.
 
     The tensors in `axes` get histograms over `runs`, and with `by_channel` statistics along their
-    channel axis. Peaks are over every run: one loud sample is enough to overflow FP16.
+    channel axis. Peaks are over every run: one loud sample is enough to overflow FP16. Those
+    that are `known` of some runs, and of these same tensors, are not measured again.
     """
     axes, watched = axes or {}, tensors_to_watch(graph)
     observed = collect(
@@ -49,7 +52,9 @@ def observe(
         device=device,
         tap=tap,
     )
-    others = sorted(set(range(len(samples))) - set(runs))
+    others = sorted(set(range(len(samples))).difference(runs, known.runs if known else ()))
+    if known:
+        observed.absorb(Observations(peaks=dict(known.peaks)))
     if others:
         watched = [*watched, *axes]
         rest = collect(graph, samples, others, shapes, tensors=(), watched=watched, device=device)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtq.calibration.collect import ADVICE
+from trtq.calibration.peaks import KnownPeaks
 from trtq.errors import InputError
 from trtq.evaluate.agreement import AgreementTally, Task
 from trtq.evaluate.judged import find_judged_tensors, force
@@ -20,6 +21,7 @@ from trtq.graph.ir import Graph
 from trtq.ort.blame import FloatModelError
 from trtq.ort.plugins import ending_at, runnable_part
 from trtq.ort.session import Runner, worker_count
+from trtq.plan.narrowing import is_fp32
 from trtq.progress import track, warn
 from trtq.results import Accuracy, Agreement
 from trtq.samples.store import Samples
@@ -47,6 +49,7 @@ class Judge:
     A model with a plugin is judged at what the plugin reads, and a stream on its own state.
 
     `weights` has, for each judged tensor, one factor per part that makes all parts count alike.
+    `peaks` are of the `watched` tensors, if the user's model has them all.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Judge:
         criteria: Criteria,
         *,
         held_out: bool | None = None,
+        watched: Collection[str] = (),
     ) -> None:
         part = runnable_part(graph)
         self._is_cut, graph = part is not graph, nested(part)
@@ -68,7 +72,8 @@ class Judge:
         self._outputs = [tensor.name for tensor in graph.outputs]
         largest = max(map(math.prod, shapes.values()), default=0)
         self._workers = worker_count(_BYTES_PER_ELEMENT * largest, self.device)
-        self._reference = self._run_reference(graph, criteria)
+        self._reference = self._run_reference(graph, criteria, watched)
+        self.peaks = KnownPeaks(runs, self._reference.peaks) if self._reference.peaks else None
         try:
             scores = Scores(self._judged(self.tensors.judged), self._reference.parts)
             for run, expected in zip(runs, self._reference, strict=True):
@@ -130,8 +135,12 @@ class Judge:
         are_outputs = set(self.tensors.judged) <= set(self._outputs)
         return are_outputs and not self.tensors.forced and not self._is_cut
 
-    def _run_reference(self, graph: Graph, criteria: Criteria) -> Reference:
+    def _run_reference(
+        self, graph: Graph, criteria: Criteria, watched: Collection[str]
+    ) -> Reference:
         def reference_of(model: Graph) -> Reference:
+            in_fp32 = {name for name, tensor in model.all_tensors().items() if is_fp32(tensor)}
+            can_watch = in_fp32.issuperset(watched) and not criteria.is_quantized
             return Reference(
                 model,
                 self.tensors,
@@ -140,6 +149,7 @@ class Judge:
                 is_quantized=criteria.is_quantized,
                 device=self.device,
                 workers=self._workers,
+                watched=watched if can_watch else (),
             )
 
         needed, original = (

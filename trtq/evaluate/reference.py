@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from trtq import files
 from trtq.calibration.collect import ADVICE
+from trtq.calibration.peaks import PeakWatch
 from trtq.evaluate.judged import JudgedTensors
 from trtq.evaluate.parts import dominant_constant, label_parts, trace_constant
 from trtq.evaluate.simulation import simulation
@@ -38,7 +39,8 @@ class Expected:
 class Reference:
     """`graph` on `runs` of `samples`. It may be read many times, by one reader at a time.
 
-    `parts` has the names of each assembled tensor's parts. Raises FloatModelError.
+    `parts` has the names of each assembled tensor's parts, and `peaks` the largest magnitude of
+    each `watched` tensor. Raises FloatModelError.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Reference:
         is_quantized: bool,
         device: str,
         workers: int,
+        watched: Collection[str] = (),
     ) -> None:
         graph, self._count = graph.clone(), len(runs)
         known, varying = graph.all_tensors(), varying_tensors(graph)
@@ -70,21 +73,24 @@ class Reference:
                 graph.outputs.append(constant)
                 self._constants[name] = constant.name
 
+        watch, self.peaks = PeakWatch(graph, watched), dict[str, float]()
         with blaming_the_model(samples[runs[0]]):
             if is_quantized:
                 session = simulation(graph.tidy(), device, workers)
             else:
                 session = Session(graph.tidy(), device, fuse=True, workers=workers)
 
-        def run(feed: Feed) -> list[Array]:
+        def run(feed: Feed) -> tuple[list[Array], dict[str, float]]:
             with blaming_the_model(feed):
-                return self._flattened(session(feed))
+                results = session(feed)
+            return self._flattened(results), watch.peaks(results)
 
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             results = in_order(run, samples.feeds(runs), workers)
-            for arrays in track(results, "Running the float model", len(runs), ADVICE):
+            for arrays, peaks in track(results, "Running the float model", len(runs), ADVICE):
                 self._store(arrays)
+                self.peaks = {n: max(peak, self.peaks.get(n, 0.0)) for n, peak in peaks.items()}
         except BaseException:
             self.close()
             raise

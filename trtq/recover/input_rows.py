@@ -20,8 +20,6 @@ from trtq.graph.layers import Weighted
 from trtq.signature import Array
 
 _STORED = np.dtype(ml_dtypes.bfloat16)  # half the disk of FP32, with its range
-_ROWS = 8192
-_ROWS_OF_GROUPS = 2048  # each has few inputs
 _CHECKED_ON = 8  # one run in so many
 
 
@@ -47,14 +45,18 @@ def reading_of(layer: Weighted) -> Hashable:
 
 
 class InputRows:
-    """Keeps rows for `layers`, spread evenly over so many `runs`. `add` is a `Tap`."""
+    """Keeps the `wanted` number of rows for each layer, spread evenly over so many `runs`. `add`
+    is a `Tap`."""
 
-    def __init__(self, layers: Iterable[Weighted], runs: int) -> None:
-        self._runs, self._lock = runs, threading.Lock()
-        self._readings = {layer.node.name: reading_of(layer) for layer in layers}
+    def __init__(self, wanted: Iterable[tuple[Weighted, int]], runs: int) -> None:
+        self._lock = threading.Lock()
+        self._readings: dict[str, Hashable] = {}  # by layer
+        self._per_run: dict[Hashable, int] = {}
         self._readers: dict[str, dict[Hashable, Weighted]] = {}  # by tensor
-        for layer in layers:
-            self._readers.setdefault(layer.data.name, {})[reading_of(layer)] = layer
+        for layer, count in wanted:
+            reading = self._readings[layer.node.name] = reading_of(layer)
+            self._per_run[reading] = max(self._per_run.get(reading, 0), math.ceil(count / runs))
+            self._readers.setdefault(layer.data.name, {})[reading] = layer
         self._stretches: dict[Hashable, list[_Stretch]] = {}
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -69,8 +71,7 @@ class InputRows:
 
     def add(self, position: int, tensor: str, values: Array) -> None:
         for reading, layer in self._readers.get(tensor, {}).items() if values.size else ():
-            count = math.ceil((_ROWS_OF_GROUPS if layer.groups > 1 else _ROWS) / self._runs)
-            rows = _sampled(layer, values, count, np.random.default_rng(position))
+            rows = _sampled(layer, values, self._per_run[reading], np.random.default_rng(position))
             content = np.ascontiguousarray(rows, _STORED).view(np.uint8).ravel().data
             with self._lock:
                 stretch = _Stretch(position, self._file.seek(0, 2), len(rows))

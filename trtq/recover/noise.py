@@ -98,6 +98,7 @@ class ActivationNoise:
     ) -> None:
         self._halves, self._whole = halves, halves[0] + halves[1]
         self._probed, self._probed_share = max(probe.runs, 1), probe.runs / runs
+        self._tabulated_share = probe.tabulated.get(name, probe.runs) / runs
         empty = np.zeros((len(self._whole.total), len(SIGNED_CENTRES)), np.float32)
         self._signed_counts = np.add(*(probe.counts.get((name, half), empty) for half in (0, 1)))
         self._signed_squares = [probe.weights.get((name, half), empty) for half in (0, 1)]
@@ -130,7 +131,7 @@ class ActivationNoise:
         squares = [by_magnitude(each) for each in self._signed_squares]  # sum(g²)
 
         # Bin 0 holds zeros, which are exact. Its place goes to one for the channel's largest value.
-        unprobed = self._weight_of_an_unprobed_peak(squares[0] + squares[1], self._probed_share)
+        unprobed = self._weight_of_an_unprobed_peak(squares[0] + squares[1])
         logs = _log(self.peak)[:, None] + _log(CENTRES[1:])
         self._tables = [
             _Table(
@@ -150,18 +151,19 @@ class ActivationNoise:
         places, size = (channels * BINS + bins).ravel(), len(channels) * BINS
         return lambda table: np.bincount(places, table.ravel(), size).reshape(-1, BINS)
 
-    def _weight_of_an_unprobed_peak(self, squares: Array, probed_share: float) -> Array:
+    def _weight_of_an_unprobed_peak(self, squares: Array) -> Array:
         """The runs that were not probed still tell each channel's largest value, but not its g².
 
         That is taken to be the mean g² in the channel's tail, with one value of the channel's mean
-        g² added, in case the tail is empty. With p the share of runs probed, the peak is unprobed
-        with probability 1 - p, and it occurs p times in as many runs as the tables hold:
+        g² added, in case the tail is empty. With t the share of all values that were tabulated,
+        the peak is missing with probability 1 - t. With p the share of runs probed, it occurs p
+        times in as many runs as the tables hold:
 
-            weight = g² p (1 - p)
+            weight = g² p (1 - t)
         """
         typical = squares.sum(1) / np.maximum(self.counts.sum(1), 1)
         in_tail = (squares[:, _TAIL].sum(1) + typical) / (self.counts[:, _TAIL].sum(1) + 1)
-        return np.asarray(in_tail * probed_share * (1 - probed_share))
+        return np.asarray(in_tail * self._probed_share * (1 - self._tabulated_share))
 
     def curve(self, half: int, gains: Array, unit: float, bound: float) -> Array:
         """This half's noise at each of `THRESHOLDS * unit`, with the channels times `gains`.

@@ -27,6 +27,8 @@ CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
 SIGNED_CENTRES = np.concatenate([-CENTRES[:0:-1], CENTRES])  # a table has the bins of either sign
 MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
+_ENOUGH_VALUES = 1000  # of a channel in one run
+_STRIDES = (13, 11, 7, 5, 3)
 _CHUNK = 1 << 15  # stays in the processor's cache
 
 
@@ -35,6 +37,7 @@ class Probe:
     """Sums over `runs`. Tables are [channel, signed bin], kept apart for alternate runs."""
 
     runs: int = 0
+    tabulated: dict[str, float] = field(default_factory=dict)  # the share of each run's values
     counts: dict[tuple[str, int], Array] = field(default_factory=dict)
     weights: dict[tuple[str, int], Array] = field(default_factory=dict)  # sum(g**2)
     drift: dict[str, Array] = field(default_factory=dict)  # a run's mean minus the mean, squared
@@ -87,9 +90,11 @@ def run_probe(
 
         def tabulate(name: str) -> None:
             x, g = (by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes))
-            key = name, position % 2
+            key, stride = (name, position % 2), _stride(x.shape[2])
+            probe.tabulated[name], some = 1 / stride, np.s_[:, :, position % stride :: stride]
             with np.errstate(all="ignore"):
-                probe.counts[key], probe.weights[key] = _tables(x, g, peaks[name])
+                tables = _tables(np.ascontiguousarray(x[some]), g[some], peaks[name])
+                probe.counts[key], probe.weights[key] = (stride * table for table in tables)
                 probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
 
         with np.errstate(all="ignore"):
@@ -114,6 +119,12 @@ def run_probe(
             if may_stop and total.effective_runs >= _ENOUGH_EFFECTIVE_RUNS:
                 break
     return total
+
+
+def _stride(positions: int) -> int:
+    """Of a large image, every few positions are enough. A prime visits all rows and columns."""
+    fitting = (each for each in _STRIDES if positions % each and positions >= each * _ENOUGH_VALUES)
+    return next(fitting, 1)
 
 
 def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:

@@ -15,11 +15,10 @@ from trtq.plan.scales import scales_for_peaks
 from trtq.progress import track
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
-from trtq.threads import core_count, in_order
+from trtq.threads import in_order, numpy_workers
 
 _NARROWINGS = range(0, 10, 2)  # in 32nds
 _AT_ONCE = 1 << 16  # weights, which stay in the processor's cache
-_MOST_THREADS = 4  # each holds a weight
 
 
 class RangeSearch(Technique):
@@ -38,7 +37,7 @@ class RangeSearch(Technique):
             return layer.node.name, *_best_narrowing(layer, specs[layer.node.name], power)
 
         jobs = ((x, evidence.uncancelled(name) * recovered.gains[name] ** 2) for x, name in blocked)
-        found = in_order(search, jobs, min(core_count(), _MOST_THREADS))
+        found = in_order(search, jobs, numpy_workers())
         for name, narrowing, noise_left in track(found, "Searching ranges", len(blocked)):
             if narrowing.any():
                 edit = Edit(EditKind.NARROW_SCALES, name, narrowing)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from trtq.calibration.observe import observe
+from trtq.calibration.peaks import KnownPeaks
 from trtq.calibration.stats import CalibrationStats, Sensitivity
 from trtq.errors import InputError
 from trtq.evaluate.gradient import probe_runs
@@ -77,6 +78,7 @@ def recover(
     shapes: Mapping[str, Shape],
     device: str,
     kept: Sequence[Pair] = (),
+    known_peaks: KnownPeaks | None = None,
 ) -> tuple[CalibrationStats, CalibrationStats]:
     """The statistics of `runs`: plain, and with the sensitivities and the techniques' adjustments.
 
@@ -92,10 +94,18 @@ def recover(
     free = [edge for edge in edges if edge.node not in locked and edge.node in formats.weights]
     readers, shared = _readers(graph, free, axes), weights_shared_by_branches(graph)
     layers = [x for each in readers.values() for x in each if x.weight.name not in shared]
-    needing = [layer for each in techniques for layer in each.needs(layers, formats.weights).rows]
+    needing = [rows for each in techniques for rows in each.needs(layers, formats.weights).rows]
     with InputRows(needing, len(runs)) as rows:
         plain, observed = observe(
-            graph, samples, runs, shapes, axes=axes, by_channel=True, device=device, tap=rows.add
+            graph,
+            samples,
+            runs,
+            shapes,
+            axes=axes,
+            by_channel=True,
+            device=device,
+            tap=rows.add,
+            known=known_peaks,
         )
         if not edges:
             return plain, plain

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from trtq.formats import INT8, QuantSpec
+from trtq.formats import INT8, Format, QuantSpec
 from trtq.graph.constants import size_of
 from trtq.graph.layers import Weighted
 from trtq.plan.edits import code_edit, narrowings
@@ -25,6 +25,10 @@ from trtq.recover.layer_inputs import LayerInputs
 from trtq.recover.technique import Evidence, Needs, Recovered, Technique
 from trtq.signature import Array
 
+_MOST_ROWS = 8192
+_MOST_ROWS_OF_GROUPS = 2048  # each has few inputs
+_ROWS_PER_INPUT = 8  # in INT8, where a weight's noise is the lesser part
+_FEWEST_ROWS = 512
 _WIDEST_PATCH = 1200  # of an INT8 convolution: gathering wider ones costs more than they gain
 _ALL_NOISE_IS_WORTH = 2e12  # multiply-accumulates, which is about twenty seconds
 _WORK_OF_A_STEP = 2e6  # in the same unit: Python's time for one input
@@ -39,7 +43,8 @@ class WeightRounding(Technique):
 
     def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
         able = [x for x in layers if x.node.op != "ConvTranspose" and x.scale_axis is not None]
-        return Needs(rows=[x for x in able if specs[x.node.name].format is not INT8 or _is_lean(x)])
+        counts = [(layer, _rows_for(layer, specs[layer.node.name].format)) for layer in able]
+        return Needs(rows=[(layer, count) for layer, count in counts if count])
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
         layers, specs = recovered.scaled_layers(evidence), evidence.formats.weights
@@ -49,7 +54,7 @@ class WeightRounding(Technique):
             own, rows = recovered.weight_noise[layer.node.name], evidence.rows.count(layer)
             return own * _ALL_NOISE_IS_WORTH >= noise * _work(layer, rows)
 
-        able = self.needs([layer for layer, _ in layers], specs).rows
+        able = [x for x, _ in self.needs([layer for layer, _ in layers], specs).rows]
         names = {x.node.name for x in able if specs[x.node.name].format is not INT8 or pays(x)}
         alike: dict[tuple[str, bool, Hashable], list[Weighted]] = {}  # these share a covariance
         for layer, tensor in layers:
@@ -72,9 +77,13 @@ class WeightRounding(Technique):
                     recovered.add(self, spec, code_edit(name, change), noise_left)
 
 
-def _is_lean(layer: Weighted) -> bool:
-    """A row of a matrix product or a 1x1 convolution is there for the taking."""
-    return math.prod(layer.weight.shape[2:]) == 1 or layer.inputs_per_output <= _WIDEST_PATCH
+def _rows_for(layer: Weighted, format: Format) -> int:
+    most, width = _MOST_ROWS_OF_GROUPS if layer.groups > 1 else _MOST_ROWS, layer.inputs_per_output
+    if format is not INT8:
+        return most
+    if math.prod(layer.weight.shape[2:]) > 1 and width > _WIDEST_PATCH:
+        return 0
+    return min(max(_ROWS_PER_INPUT * width, _FEWEST_ROWS), most)
 
 
 def _work(layer: Weighted, rows: int) -> float:

@@ -35,6 +35,7 @@ from trtq.recover.channels import (
 from trtq.recover.noise import ActivationNoise, WeightNoise
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
+from trtq.threads import in_order, numpy_workers
 
 _WORTHWHILE = 0.97  # of the noise without smoothing
 _LEAST_SIZE = 0.25  # of the mean: an input whose weights are dead needs no steps of its own
@@ -63,6 +64,17 @@ _RECIPES_FOR_FP8 = [_Recipe(0.5, 0, 0)]  # its error is relative, but for the fa
 _RECIPES_FOR_WEIGHTS = [_Recipe(0, 1, 0), _Recipe(0.25, 0.75, 0.1), _Recipe(0.5, 0.5, 0.1)]
 
 
+class _Found(NamedTuple):
+    """The gain of each variable, and what is new in the fields of `Recovered`."""
+
+    variables: Array
+    chosen: Array
+    curves: dict[str, Array]
+    gains: dict[str, Array]
+    units: dict[str, float]
+    weight_noise: dict[str, float]
+
+
 class Smoothing(Technique):
     name = "smoothing"
     summary = "tensors smoothed"
@@ -81,17 +93,17 @@ class Smoothing(Technique):
         gains = np.ones(len(constraints.ceiling))
         owner = np.full(len(gains), -1)  # of each gain that is not 1: its index in `coupled`
         coupled = _coupled(evidence.groups, constraints)
-        for index, groups in enumerate(coupled):
-            search = _GainSearch(groups, evidence, recovered.activations, constraints)
-            recipe = search.best_recipe()
-            chosen = search.gains(recipe, None)
-            gains[search.variables] = chosen
-            owner[search.variables[chosen != 1]] = index
-            recovered.curves |= search.curves(recipe)
-            if recipe != _NONE:
-                recovered.gains |= {name: chosen[slots] for name, slots in search.slots.items()}
-                recovered.units |= search.units(chosen, None)
-                recovered.weight_noise |= search.weight_noise(chosen)
+
+        def searched(groups: list[tuple[str, ...]]) -> _Found:
+            return _GainSearch(groups, evidence, recovered.activations, constraints).best()
+
+        for index, found in enumerate(in_order(searched, coupled, numpy_workers())):
+            gains[found.variables] = found.chosen
+            owner[found.variables[found.chosen != 1]] = index
+            recovered.curves |= found.curves
+            recovered.gains |= found.gains
+            recovered.units |= found.units
+            recovered.weight_noise |= found.weight_noise
 
         edits: dict[int, list[Edit]] = {}
         for scaled in constraints.inputs:
@@ -165,7 +177,16 @@ class _GainSearch:
                     sizes = np.maximum(np.sqrt(powers / max(powers.mean(), 1e-60)), _LEAST_SIZE)
                     np.maximum.at(self._weight_sizes, self.slots[name], sizes)
 
-    def best_recipe(self) -> _Recipe:
+    def best(self) -> _Found:
+        recipe = self._best_recipe()
+        chosen, curves = self.gains(recipe, None), self.curves(recipe)
+        if recipe == _NONE:
+            return _Found(self.variables, chosen, curves, {}, {}, {})
+        gains = {name: chosen[slots] for name, slots in self.slots.items()}
+        units, weight_noise = self.units(chosen, None), self.weight_noise(chosen)
+        return _Found(self.variables, chosen, curves, gains, units, weight_noise)
+
+    def _best_recipe(self) -> _Recipe:
         if not self._free.any() or not (self._formats or self._noises):
             return _NONE
         recipes = _RECIPES_FOR_FP8 if self._formats else _RECIPES_FOR_WEIGHTS

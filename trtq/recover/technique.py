@@ -37,7 +37,7 @@ def shortened(values: Array, bits: int) -> Array:
 class Needs:
     """Statistics that are gathered only if a technique asks for them."""
 
-    rows: Sequence[Weighted] = ()  # of these layers' inputs
+    rows: Sequence[tuple[Weighted, int]] = ()  # so many of each of these layers' inputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from trtq.plan.complete import complete
 from trtq.plan.overrides import checked_against, starting_decisions
 from trtq.plan.placement import candidate_edges, edge_tensors, quantized_edges
 from trtq.plan.plan import Decision, Plan
+from trtq.plan.precision import tensors_to_watch
 from trtq.plan.protection import protected, without_unseen
 from trtq.plan.settings import PlanSettings
 from trtq.progress import log, warn
@@ -113,8 +114,16 @@ def plan_from_data(
         warn_if_mixed_blindly(settings)
         return planned(draft(stats), stats, Accuracy())
 
+    is_needed = stats is None and split.held_out
+    watched = [*tensors_to_watch(graph), *edge_tensors(edges)] if is_needed else []
     with Judge(
-        graph, samples, split.judged, shapes, goals.criteria, held_out=split.held_out
+        graph,
+        samples,
+        split.judged,
+        shapes,
+        goals.criteria,
+        held_out=split.held_out,
+        watched=watched,
     ) as judge:
         guard, plain = simulating_guard(graph, judge, goals, target), None
         if stats is None:
@@ -129,6 +138,7 @@ def plan_from_data(
                 shapes=shapes,
                 device=device,
                 kept=kept,
+                known_peaks=judge.peaks,
             )
         best = guard.measure(draft(stats))
         if _is_far_below_its_prediction(best) and not given:
