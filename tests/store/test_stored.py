@@ -18,6 +18,7 @@ from trtq.tensorrt.compat import find_backend
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT1 = STORED / "format1"
 BRANCHED = FORMAT1 / "branched.onnx"  # opset 11, nameless nodes, and every kind of recovery
+FORMATS = STORED / "formats"  # one model in INT8, FP8, both and INT4
 
 
 def numbers_in(path):
@@ -51,6 +52,29 @@ def test_a_report_reads_back_as_its_entry_describes_it(model, report):
     assert (stored.ranges, stored.profile) == (cached.ranges, cached.profile)
     assert stored.calibration.recovery == cached.calibration.recovery
     assert stored.accuracy.outputs == cached.accuracy.outputs
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "written", "sqnr_db"),
+    [
+        ("int8", ["int8"], "d502b27ce5c083ba", 45.95),  # with both kinds of shift
+        ("fp8", ["fp8"], "db96e626ed7041f9", 24.45),
+        ("mixed", ["fp8", "int8"], "3d6af8716003e18d", 45.81),
+        ("int4", ["int4"], "4cf2196794f2d49c", 43.13),
+    ],
+)
+def test_one_entry_and_its_plans_give_what_each_format_wrote(name, flags, written, sqnr_db):
+    model, options = FORMATS / "model.onnx", dict.fromkeys(flags, True)
+    cached = trtq.quantize(model, "cached.onnx", cache_dir=FORMATS, **options)
+    trtq.quantize(model, "planned.onnx", plan=FORMATS / f"{name}.plan.json")
+    assert numbers_in("cached.onnx") == numbers_in("planned.onnx") == written
+    assert (cached.accuracy.sqnr_db, cached.accuracy.measured_with) == (sqnr_db, "cache")
+
+
+def test_a_report_keeps_its_format():
+    stored = read_report(FORMATS / "int4.report.json")
+    assert stored.calibration.format == "int4"
+    assert [layer.precision for layer in stored.layers] == ["fp16", "int4", "fp16", "int4"]
 
 
 def test_an_entrys_statistics_still_draw_other_plans():
