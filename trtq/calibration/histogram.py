@@ -20,7 +20,7 @@ from trtq.signature import Array
 _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
-_THINNED_FROM = 1 << 24
+_THINNED_FROM = 1 << 22
 _INFINITY = 0x7F800000
 _CHUNK = 1 << 15  # stays in the processor's cache
 _STARTS = np.concatenate(
@@ -81,7 +81,7 @@ class Histogram:
 
     @staticmethod
     def of_batch(values: Array, samples: int) -> Histogram:
-        """Where all `samples` together have tens of millions of values, count only every few of
+        """Where all `samples` together have millions of values, count only every few of
         them, and each sample's extremes.
 
         The stride shares no factor with a sample's size, so it visits all rows and columns. Order

@@ -26,7 +26,7 @@ from trtq.threads import core_count
 # Larger weights are lent to ONNX Runtime, which then cannot repack them.
 _COPY_LIMIT_BYTES = 1 << 29
 _SEGMENT_NODES = 2000
-_IN_FLIGHT_BYTES = 3 << 28
+_IN_FLIGHT_BYTES = 5 << 27
 
 
 class Runner(Protocol):

@@ -34,7 +34,9 @@ class LayerInputs:
             values = prepared(rows.fitted, part)
             unit = float(max(values.max(), -values.min(), 1e-30))  # so that no square overflows
             values /= unit
-            feedback = feedback_of(values.swapaxes(1, 2) @ values, len(rows.fitted))
+            covariances = values.swapaxes(1, 2) @ values
+            del values  # before the factors take as much memory again
+            feedback = feedback_of(covariances, len(rows.fitted))
             self.segments.append((part, feedback))
             uncancelled.append(feedback.uncancelled * unit**2 / len(rows.fitted))
         # [group, input]: the power of each that the inputs rounded after it do not share
