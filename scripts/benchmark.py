@@ -2,11 +2,12 @@
 """Time, peak memory and accuracy of trtq beside ONNX Runtime, ModelOpt and one bare float pass.
 
     python scripts/benchmark.py LAB [MODEL ...] [--format fp8] [--accuracy] [--without TOOL]
-    python scripts/benchmark.py LAB [MODEL ...] --techniques
+    python scripts/benchmark.py LAB [MODEL ...] --techniques | --constants
 
 LAB comes from scripts/reference/setup. Every figure is of a whole process, and all are from this
 one run. With --accuracy each result is also scored on the evaluation arrays, and trtq's is built.
---techniques scores trtq with each of its recovery techniques switched off in turn.
+--techniques scores trtq with each of its recovery techniques switched off in turn, and
+--constants with other values of its policy constants.
 """
 
 from __future__ import annotations
@@ -100,22 +101,38 @@ def accuracy_column(trial: Trial, costs: dict[str, Cost]) -> Column:
     }
 
 
+def outcome(trial: Trial, program: Sequence[object] = TRTQ) -> str:
+    """The SQNR and the planned share of the MACs. With no floor, so that none makes up a loss."""
+    result = trial.result("trtq")
+    command = quantizer("trtq --min-sqnr 0", trial.lab, trial.model, result, trial.format)
+    facts = json.loads(measure([*program, *command[len(TRTQ) :]]).output)
+    sqnr_db = score(trial.lab, trial.model, result)["sqnr_db"]
+    return f"{sqnr_db} dB, {facts['planned_mac_share']:.0%}"
+
+
 def technique_column(trial: Trial) -> Column:
     """A run that is worse for a missing technique may make up for it by sparing more layers."""
     column = {}
     for technique in ("", *SUITES[trial.format].techniques):
         os.environ["TRTQ_DISABLE"] = technique
-        facts = json.loads(trial.run("trtq --min-sqnr 0").output)
-        sqnr_db = score(trial.lab, trial.model, trial.result("trtq --min-sqnr 0"))["sqnr_db"]
         label = f"Without {technique.replace('_', ' ')}" if technique else "With all"
-        column[label] = f"{sqnr_db} dB, {facts['planned_mac_share']:.0%}"
+        column[label] = outcome(trial)
     return column
+
+
+def constant_column(trial: Trial) -> Column:
+    from reference.other_constant import CHANGES  # imports trtq, which timed runs must not inherit
+
+    script = sys.executable, HERE / "other_constant.py"
+    return {change: outcome(trial, [*script, change]) for change in CHANGES}
 
 
 def columns(trial: Trial, arguments: argparse.Namespace) -> list[Column]:
     """One for each table."""
     if arguments.techniques:
         return [technique_column(trial)]
+    if arguments.constants:
+        return [constant_column(trial)]
     tools = [tool for tool in SUITES[trial.format].tools if tool not in arguments.without]
     costs = {tool: trial.run(tool) for tool in tools if (tool, trial.model) not in CANNOT}
     return [cost_column(costs), *([accuracy_column(trial, costs)] if arguments.accuracy else [])]
@@ -126,8 +143,9 @@ def main() -> None:
     parser.add_argument("lab", type=lambda text: Path(text).resolve())
     parser.add_argument("models", nargs="*", help="by default, all of the format's that LAB has")
     parser.add_argument("--format", choices=SUITES, default="int8")
-    parser.add_argument("--accuracy", action="store_true")
-    parser.add_argument("--techniques", action="store_true")
+    tables = parser.add_mutually_exclusive_group()
+    for flag in "--accuracy", "--techniques", "--constants":
+        tables.add_argument(flag, action="store_true")
     parser.add_argument(
         "--without", action="append", default=[], choices=(FLOAT_PASS, *RIVALS, "trtq --fast")
     )
