@@ -110,6 +110,16 @@ def test_a_cheap_layer_is_spared_only_if_that_measures_better():
     assert unmoved.spare(unmoved.measure(PLAN), 0).plan == PLAN
 
 
+@pytest.mark.parametrize(
+    ("start_db", "gain_db", "is_spared"),
+    [(19, 0.8, False), (19, 1.3, True), (30, 1.3, False), (30, 2.5, True), (36, 2.5, False)],
+)
+def test_a_poorer_result_is_spared_a_layer_for_a_smaller_gain(start_db, gain_db, is_spared):
+    before, after = 10 ** (-start_db / 10), 10 ** (-(start_db + gain_db) / 10)
+    plan, each = plan_of(stem=(10, before - after), body=(1000, after)), guard()
+    assert each.spare(each.measure(plan), 0).plan.layers["stem"].spared == is_spared
+
+
 @pytest.mark.parametrize(("peak", "amax"), [(2.0, 2.0), (2.9, 3.0)])
 def test_ranges_are_widened_only_if_the_judged_samples_are_clipped(peak, amax):
     def noise(plan):

@@ -24,6 +24,7 @@ MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its s
 NOISE_DB = 1.0  # a smaller difference between two plans could be chance
 _HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
 _MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
+_POOR_DB = 25.0  # below it a task's answers change, so any gain beyond chance is worth sparing for
 _WORTH_THE_BYTES_DB = 0.5
 _LOOSER = 1.5  # which costs the activations 3.5 dB, so it wins only where clipping costs more
 # A metric's shortfall, as the dB that steer the search. They decide no verdict.
@@ -118,7 +119,7 @@ class Guard:
         """
         if start.sqnr_db >= search.GOOD_ENOUGH_DB:
             return start
-        for trial in _sparing_trials(start.plan, other_noise, costs):
+        for trial in _sparing_trials(start, other_noise, costs):
             plan = start.plan.sparing(trial.layers, trial.reason)
             plan = replace(plan, residuals=without_float_shortcuts(self._graph, plan))
             measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
@@ -285,7 +286,8 @@ class Guard:
         )
 
 
-def _sparing_trials(plan: Plan, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+    plan = start.plan
     if costs.growth:
         layers = search.harmful_for_their_size(plan, costs)
         budget = f"{search.MOST_GROWTH:.0%} more bytes in all"
@@ -293,7 +295,8 @@ def _sparing_trials(plan: Plan, other_noise: float, costs: SparingCosts) -> list
         return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
     harmful = search.cheap_and_harmful(plan, other_noise, costs)
     costless = search.without_work(plan, harmful)
-    trials = [_Trial(harmful, least_gain_db=search.WORTHWHILE_DB)] if harmful != costless else []
+    least_gain_db = NOISE_DB if start.sqnr_db < _POOR_DB else search.WORTHWHILE_DB
+    trials = [_Trial(harmful, least_gain_db)] if harmful != costless else []
     return [*trials, _Trial(costless, least_gain_db=0.0)] if costless else trials
 
 
