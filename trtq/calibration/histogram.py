@@ -8,8 +8,8 @@ result depends on the values alone, not on their order or on how they were batch
 
 from __future__ import annotations
 
+import functools
 import math
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,12 @@ from trtq.signature import Array
 _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
-_THINNED_FROM = 1 << 22
+_ENOUGH_VALUES = 800_000  # in all samples: 80 of them lie past the 99.99th percentile
+_LEAST_THINNED = 1 << 13  # values of one sample
+_STRIDES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
 _INFINITY = 0x7F800000
 _CHUNK = 1 << 15  # stays in the processor's cache
+_MAGNITUDE = 0x7FFFFFFF  # all bits but the sign
 _STARTS = np.concatenate(
     [[0]]
     + [
@@ -32,14 +35,7 @@ _STARTS = np.concatenate(
 )
 _FINE_BINS = 1 + _OCTAVES * _OCTAVE
 BINS = len(_STARTS)
-
-
-class _Scratch(threading.local):
-    def __init__(self) -> None:
-        self.arrays = np.zeros(1 << (32 - _SHIFT), np.int64), np.empty(_CHUNK, np.intp)
-
-
-_scratch = _Scratch()
+_BIN_OF_FINE = np.searchsorted(_STARTS, np.arange(_FINE_BINS), side="right") - 1
 
 
 @dataclass(frozen=True)
@@ -64,20 +60,7 @@ class Histogram:
         if np.isinf(largest):
             finite = Histogram.of(flat[np.isfinite(flat)])
             return Histogram(finite.counts, finite.largest, True)
-        # Count under the sign and all exponents, which takes one shift, and read only the window.
-        table, buffer = _scratch.arrays
-        start = _floor(largest) + 1
-        windows = [table[sign + start :][: _FINE_BINS - 1] for sign in (0, len(table) // 2)]
-        for window in windows:
-            window[:] = 0
-        bits = flat.view(np.uint32)
-        for begin in range(0, len(bits), _CHUNK):
-            part = bits[begin : begin + _CHUNK]
-            index = np.right_shift(part, _SHIFT, out=buffer[: len(part)])
-            np.add.at(table, index, 1 if weights is None else weights[begin : begin + _CHUNK])
-        counts = np.add.reduceat(windows[0] + windows[1], _STARTS[1:] - 1)
-        total = len(flat) if weights is None else weights.sum()
-        return Histogram(np.append(total - counts.sum(), counts), abs(largest))
+        return Histogram(_counts(flat, largest, weights), abs(largest))
 
     @staticmethod
     def of_batch(values: Array, samples: int) -> Histogram:
@@ -88,15 +71,17 @@ class Histogram:
         and batching still make no difference.
         """
         size = math.prod(values.shape[1:])
-        stride = next((prime for prime in (5, 7, 11, 13) if size % prime), 1)
-        if size < _CHUNK or size * samples < _THINNED_FROM or not len(values):
+        widest = size * samples / _ENOUGH_VALUES
+        stride = next((prime for prime in _STRIDES if prime <= widest and size % prime), 1)
+        if stride == 1 or size < _LEAST_THINNED or not len(values):
             return Histogram.of(values)
-        rows = values.reshape(len(values), size)
-        extremes = np.stack([rows.max(1), rows.min(1)])
-        if not np.isfinite(extremes).all():
+        rows = values.reshape(len(values), size).astype(np.float32, copy=False)
+        extremes = np.concatenate([rows.max(1), rows.min(1)])
+        largest = float(np.abs(extremes).max())
+        if not math.isfinite(largest):
             return Histogram.of(values)
-        thinned = Histogram.of(rows[:, ::stride])
-        return Histogram(thinned.counts * stride, thinned.largest) + Histogram.of(extremes)
+        thinned = _counts(rows[:, ::stride].ravel(), largest)
+        return Histogram(stride * thinned + _counts(extremes, largest), largest)
 
     def __add__(self, other: Histogram) -> Histogram:
         largest = max(self.largest, other.largest)
@@ -108,8 +93,7 @@ class Histogram:
         if not rise:
             return self.counts
         counts = np.zeros(BINS, np.int64)
-        moved = np.searchsorted(_STARTS, np.maximum(_STARTS - rise, 0), side="right") - 1
-        np.add.at(counts, moved, self.counts)
+        np.add.at(counts, _bins_after(rise), self.counts)
         return counts
 
     @property
@@ -126,6 +110,23 @@ class Histogram:
         points = np.interp(np.linspace(0, self.largest, bins + 1), self.edges, below)
         points[0], points[-1] = 0, below[-1]
         return np.diff(points)
+
+
+def _counts(values: Array, largest: float, weights: Array | None = None) -> Array:
+    """Of a vector of FP32 values, none of them above `largest` in magnitude."""
+    counts, bits, floor = np.zeros(BINS, np.int64), values.view(np.int32), _floor(largest)
+    for start in range(0, len(bits), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        fine = ((bits[chunk] & _MAGNITUDE) >> _SHIFT) - floor
+        bins = _BIN_OF_FINE.take(np.maximum(fine, 0, out=fine))
+        np.add.at(counts, bins, 1 if weights is None else weights[chunk])
+    return counts
+
+
+@functools.cache
+def _bins_after(rise: int) -> Array:
+    """Where each bin goes when the largest value rises by so many fine bins."""
+    return np.asarray(_BIN_OF_FINE[np.maximum(_STARTS - rise, 0)])
 
 
 def _floor(largest: float) -> int:

@@ -140,5 +140,6 @@ def _patches(layer: Weighted, x: Array, count: int, generator: np.random.Generat
         index = index * size + np.clip(read, 0, size - 1)
         inside = inside & (read >= 0) & (read < size)
     patches = x.reshape(*x.shape[:2], -1).take(index, axis=2)  # [image, channel, tap, patch]
-    patches *= inside.astype(np.float32)
+    if not inside.all():
+        patches *= inside.astype(np.float32)
     return np.moveaxis(patches, 3, 1).reshape(len(x) * per_image, -1)
