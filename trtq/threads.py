@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+ForEach: TypeAlias = Callable[[Callable[[Any], None], Iterable[Any]], object]
 _MOST_NUMPY_WORKERS = 4
 
 
@@ -46,7 +47,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Genera
 
 
 @contextlib.contextmanager
-def spare_cores(workers: int) -> Iterator[Callable[[Callable[[T], None], Iterable[T]], object]]:
+def spare_cores(workers: int) -> Iterator[ForEach]:
     """Yield a `for` loop that spreads over all cores, unless `workers` keep them busy already."""
     with ThreadPoolExecutor(core_count()) as pool:
         spread: Any = pool.map if workers < core_count() else map

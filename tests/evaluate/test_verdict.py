@@ -193,10 +193,19 @@ def test_a_failed_gradient_pass_is_a_warning(monkeypatch):
         raise RunError("no such kernel.")
 
     small_cnn(runs=24)
-    monkeypatch.setattr("trtq.evaluate.gradient.Session", fail)
+    monkeypatch.setattr("trtq.evaluate.gradient._Backward", fail)
     report = quantize()
     assert sum("gradient pass failed" in warning for warning in report.warnings) == 2
     assert worst_sqnr() > 25
+
+
+def test_a_sample_that_the_model_refuses_is_not_blamed_on_the_gradient_pass(caplog):
+    net = Net(runs=24)
+    ids = net.input("ids", (1, 8), data=np.arange(24 * 8).reshape(24, 8) % 191)
+    net.save(net.linear(net.op("Gather", net.normal(190, 32), ids)))  # one id is past the table
+    with pytest.raises(trtq.InputError, match="the float model itself fails"):
+        quantize()
+    assert "gradient pass failed" not in caplog.text
 
 
 def test_an_exported_table_has_its_own_figure_and_warning():

@@ -20,7 +20,7 @@ from trtq.ort.survey import element_count
 from trtq.progress import track
 from trtq.samples.store import Samples
 from trtq.signature import Array, Feed, Shape
-from trtq.threads import in_order, spare_cores
+from trtq.threads import ForEach, in_order, spare_cores
 
 ADVICE = "Fewer --samples or --device cuda would shorten it."
 # Is shown a run's position, a tensor's name and its values. Several threads may call it at once.
@@ -84,7 +84,8 @@ class Observations:
 
     def absorb(self, other: Observations) -> None:
         for name, histogram in other.histograms.items():
-            self.histograms[name] += histogram
+            before = self.histograms.get(name)
+            self.histograms[name] = histogram if before is None else before + histogram
         for name, peak in other.peaks.items():
             self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
         for mine, theirs in zip(self.halves, other.halves, strict=True):
@@ -92,28 +93,63 @@ class Observations:
                 mine[name] = mine[name] + channels if name in mine else channels
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`. `tap` sees
+    the tensors in `axes`."""
+
+    tensors: Collection[str]
+    watched: Collection[str] = ()
+    axes: Mapping[str, int | None] = field(default_factory=dict)
+    tap: Tap | None = None
+
+
+class Observer:
+    """Adds outputs to `graph`, and reduces each run's to what is `wanted`. There are so many
+    `samples` in all."""
+
+    def __init__(self, graph: Graph, wanted: Wanted, samples: int) -> None:
+        known = graph.all_tensors()
+        self.tensors = [name for name in wanted.tensors if name in known]
+        self._wanted, self._samples = wanted, samples
+        graph.outputs += [known[name] for name in self.tensors]
+        self._watch = PeakWatch(graph, set(wanted.watched) - set(self.tensors))
+
+    def reduce(self, position: int, results: Feed, for_each: ForEach) -> Observations:
+        """The run's `position` among all runs decides its half. `results` lose the tensors."""
+        found, wanted = Observations(peaks=self._watch.peaks(results)), self._wanted
+
+        def summarize(name: str) -> None:
+            values = results.pop(name)
+            found.histograms[name] = histogram = _histogram(name, values, self._samples)
+            found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
+            if name in wanted.axes:
+                if histogram.has_infinity:
+                    values = np.nan_to_num(values, posinf=0, neginf=0)
+                found.halves[position % 2][name] = ChannelStats.of(values, wanted.axes[name])
+                if wanted.tap:
+                    wanted.tap(position, name, values)
+
+        for_each(summarize, self.tensors)
+        return found
+
+
 def collect(
     graph: Graph,
     samples: Samples,
     runs: Sequence[int],
     shapes: Mapping[str, Shape],
-    *,
-    tensors: Collection[str],
-    watched: Collection[str] = (),
-    axes: Mapping[str, int | None] | None = None,
+    wanted: Wanted,
     device: str = "cpu",
-    tap: Tap | None = None,
+    *,
+    first_position: int = 0,
 ) -> Observations:
-    """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`. `tap` sees
-    the tensors in `axes`."""
-    observed = Observations(histograms=dict.fromkeys(tensors, Histogram.of(np.zeros(0))))
-    part, positions = runnable_part(graph), {run: index for index, run in enumerate(runs)}
-    for route in find_routes(part, samples, runs, device) if part.outputs else ():
-        known = route.graph.all_tensors()
-        present = [name for name in tensors if name in known]
-        for found in _observations(
-            route, samples, positions, shapes, present, watched, axes, device, tap
-        ):
+    """`first_position` is the number of runs that were observed before these."""
+    observed = Observations(histograms=dict.fromkeys(wanted.tensors, Histogram.of(np.zeros(0))))
+    part = runnable_part(graph)
+    positions = {run: position for position, run in enumerate(runs, first_position)}
+    for route in find_routes(part, samples, runs, device) if part.outputs and runs else ():
+        for found in _observations(route, samples, positions, shapes, wanted, device):
             observed.absorb(found)
     return observed
 
@@ -123,43 +159,25 @@ def _observations(
     samples: Samples,
     positions: Mapping[int, int],
     shapes: Mapping[str, Shape],
-    tensors: Collection[str],
-    watched: Collection[str],
-    axes: Mapping[str, int | None] | None,
+    wanted: Wanted,
     device: str,
-    tap: Tap | None,
 ) -> Iterator[Observations]:
-    """One for each run. Its position among all runs decides its half."""
+    """One for each run."""
     probe = route.graph.clone()
-    known = probe.all_tensors()
-    own_outputs, probe.outputs = list(probe.outputs), [known[name] for name in tensors]
-    watch = PeakWatch(probe, set(watched) - set(tensors))
+    own_outputs, probe.outputs = list(probe.outputs), []
+    observer = Observer(probe, wanted, samples.count)
     probe.outputs = probe.outputs or own_outputs
-    workers = worker_count(4 * element_count(shapes, tensors), device)
+    workers = worker_count(4 * element_count(shapes, observer.tensors), device)
     session = Session(probe.tidy(), device, fuse=True, workers=workers)
 
     def reduce(job: tuple[int, Feed]) -> Observations:
         position, feed = job
         with blaming_the_model(feed):
             results = session(feed)
-        found = Observations(peaks=watch.peaks(results))
-
-        def summarize(name: str) -> None:
-            values = results.pop(name)
-            found.histograms[name] = histogram = _histogram(name, values, samples.count)
-            found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
-            if axes and name in axes:
-                if histogram.has_infinity:
-                    values = np.nan_to_num(values, posinf=0, neginf=0)
-                found.halves[position % 2][name] = ChannelStats.of(values, axes[name])
-                if tap:
-                    tap(position, name, values)
-
-        for_each(summarize, tensors)
-        return found
+        return observer.reduce(position, results, for_each)
 
     jobs = zip((positions[run] for run in route.runs), samples.feeds(route.runs), strict=True)
-    label = "Calibrating" if tensors else "Finding the peaks"
+    label = "Calibrating" if observer.tensors else "Finding the peaks"
     with spare_cores(workers) as for_each:
         yield from track(in_order(reduce, jobs, workers), label, len(route.runs), ADVICE)
 

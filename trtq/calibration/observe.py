@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trtq.calibration.collect import Observations, Tap, collect
+from trtq.calibration.collect import Observations, Wanted, collect
 from trtq.calibration.peaks import KnownPeaks
 from trtq.calibration.stats import CalibrationStats
 from trtq.graph.constants import is_constant
@@ -29,50 +29,47 @@ def observe(
     shapes: Mapping[str, Shape],
     *,
     axes: Mapping[str, int | None] | None = None,
-    by_channel: bool = False,
     device: str,
-    tap: Tap | None = None,
-    known: KnownPeaks | None = None,
-) -> tuple[CalibrationStats, Observations]:
-    """Statistics without recovery, and the observations behind them.
-
-    The tensors in `axes` get histograms over `runs`, and with `by_channel` statistics along their
-    channel axis. Peaks are over every run: one loud sample is enough to overflow FP16. Those
-    that are `known` of some runs, and of these same tensors, are not measured again.
-    """
-    axes, watched = axes or {}, tensors_to_watch(graph)
-    observed = collect(
-        graph,
-        samples,
-        runs,
-        shapes,
-        tensors=list(axes),
-        watched=watched,
-        axes=axes if by_channel else None,
-        device=device,
-        tap=tap,
+) -> CalibrationStats:
+    """Statistics without recovery. The tensors in `axes` get histograms over `runs`."""
+    wanted = Wanted(tensors=list(axes or ()), watched=tensors_to_watch(graph))
+    observed = collect(graph, samples, runs, shapes, wanted, device)
+    return stats_from_observations(
+        graph, samples, runs, observed, shapes=shapes, axes=axes or {}, device=device
     )
+
+
+def stats_from_observations(
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    observed: Observations,
+    *,
+    shapes: Mapping[str, Shape],
+    axes: Mapping[str, int | None],
+    device: str,
+    known: KnownPeaks | None = None,
+) -> CalibrationStats:
+    """`observed` is of `runs`, and gains the peaks of every other run: one loud sample is enough
+    to overflow FP16. Those that are `known`, of these same tensors, are not measured again."""
     others = sorted(set(range(len(samples))).difference(runs, known.runs if known else ()))
     if known:
         observed.absorb(Observations(peaks=dict(known.peaks)))
-    if others:
-        watched = [*watched, *axes]
-        rest = collect(graph, samples, others, shapes, tensors=(), watched=watched, device=device)
-        observed.absorb(rest)
+    wanted = Wanted(tensors=(), watched=[*tensors_to_watch(graph), *axes])
+    observed.absorb(collect(graph, samples, others, shapes, wanted, device))
     observed.peaks = complete_peaks(graph, observed.peaks)
     counts = {
         name: int(observed.histograms[name].counts.sum()) // _channels(shapes.get(name), axis)
         for name, axis in axes.items()
     }
     stats = stats_from_peaks(graph, observed.peaks, shapes)
-    stats = replace(
+    return replace(
         stats,
         fp32=stats.fp32 | untaken_nodes(graph, samples, range(len(samples)), device),
         histograms=observed.histograms,
         counts=counts,
         input_shapes={name: each.max for name, each in seen_shapes(samples).items()},
     )
-    return stats, observed
 
 
 def stats_from_peaks(

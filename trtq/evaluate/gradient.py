@@ -12,21 +12,22 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtq.calibration.collect import ADVICE
+from trtq.calibration.collect import ADVICE, Observations, Observer, Wanted
 from trtq.evaluate.derivatives import Step, derivative, knows_shapes
 from trtq.evaluate.parts import label_parts
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.layers import weighted
 from trtq.graph.operators import READ_ONLY_SHAPE
 from trtq.graph.writer import PRIME_PERIOD, Writer
+from trtq.ort.blame import blaming_the_model
 from trtq.ort.plugins import runnable_part
-from trtq.ort.routes import find_routes
+from trtq.ort.routes import Route, find_routes
 from trtq.ort.runtime import RunError
 from trtq.ort.session import Session, worker_count
 from trtq.ort.survey import element_count
@@ -34,10 +35,11 @@ from trtq.plan.placement import Edge
 from trtq.progress import track, warn
 from trtq.samples.store import Samples
 from trtq.signature import Array, Feed, Shape
-from trtq.threads import in_order
+from trtq.threads import in_order, spare_cores
 
 USUAL_RUNS = 32
 _MOST_ELEMENTS = 350e6  # of activations, over all runs
+_LABEL = "Weighing each layer's error"
 R = TypeVar("R")
 
 
@@ -51,6 +53,15 @@ class Gradients:
     squares: Feed = field(default_factory=dict)  # by layer, as [row, output channel]: sum(g**2)
     sums: Feed = field(default_factory=dict)  # likewise: sum(g)
     signals: Feed = field(default_factory=dict)  # by judged tensor: 1 in a typical run
+    observed: Observations = field(default_factory=Observations)  # of the forward pass
+
+
+class Thinning(NamedTuple):
+    """Of a tensor flattened to [channels and all before them, position], keep every `stride`-th
+    position. The first is the run's own position, modulo the stride."""
+
+    leading_axes: int
+    stride: int
 
 
 def probe_runs(
@@ -75,41 +86,69 @@ def map_gradients(
     weights: Mapping[str, Array],
     edges: Sequence[Edge],
     device: str = "cpu",
+    thinning: Mapping[str, Thinning] | None = None,
+    wanted: Wanted | None = None,
 ) -> Generator[R, None, None]:
-    """Yield `reduce(position, gradients)` for each run. `weights` are a `Judge`'s."""
+    """Yield `reduce(position, gradients)` for each run. `weights` are a `Judge`'s.
+
+    The slopes of the tensors in `thinning` are thinned as they are made, which saves their memory.
+    What is `wanted` of the forward pass is observed on the way, so that it need not run again.
+    """
     workers = gradient_workers(shapes, edges, device)
     routes, done = find_routes(runnable_part(graph), samples, runs, device), 0
+
+    def prepare(route: Route, exact: bool) -> _Pass:
+        nodes, extended = route.graph.by_name(), route.graph.clone()
+        extended.outputs = []
+        observer = Observer(extended, wanted or Wanted(tensors=()), samples.count)
+        present = [edge for edge in edges if edge.node in nodes]
+        backward = _Backward(extended, shapes, weights, present, exact, thinning)
+        return _Pass(backward, observer, Session(extended, device, fuse=True, workers=workers))
+
+    def work(job: tuple[int, Feed]) -> R:
+        position, feed = job
+        backward, observer, session = passes[runs[position]]
+        results = session(feed | {backward.seed.name: np.array(position)})
+        gradients = backward.read(results)
+        gradients.observed = observer.reduce(position, results, for_each)
+        return reduce(position, gradients)
+
+    passes: dict[int, _Pass] = {}  # by run
     for exact in (True, False):
-        passes: dict[int, tuple[_Backward, Session]] = {}  # by run
         try:
             for route in routes:
-                nodes = route.graph.by_name()
-                present = [edge for edge in edges if edge.node in nodes]
-                backward = _Backward(route.graph.clone(), shapes, weights, present, exact)
-                session = Session(backward.graph, device, fuse=True, workers=workers)
-                passes |= dict.fromkeys(route.runs, (backward, session))
-
-            def work(job: tuple[int, Feed], passes: Mapping[int, Any] = passes) -> R:
-                position, feed = job
-                backward, session = passes[runs[position]]
-                results = session(feed | {backward.seed.name: np.array(position)})
-                return reduce(position, backward.read(results))
-
+                passes |= dict.fromkeys(route.runs, prepare(route, exact))
             jobs = zip(itertools.count(done), samples.feeds(runs[done:]))
-            label = "Weighing each layer's error"
-            with contextlib.closing(in_order(work, jobs, workers)) as results:
-                for result in track(results, label, len(runs) - done, ADVICE):
+            with (
+                spare_cores(workers) as for_each,
+                contextlib.closing(in_order(work, jobs, workers)) as results,
+            ):
+                for result in track(results, _LABEL, len(runs) - done, ADVICE):
                     done += 1
                     yield result
             return
         except RunError as error:
+            passes.clear()
+            if wanted is not None:
+                _require_forward_pass(graph, samples[runs[done]], device)
             outcome = "more coarsely" if exact else "not at all, and little can be recovered"
             warn(f"the gradient pass failed, so layers' errors are weighed {outcome}: {error}")
-            passes.clear()
+
+
+def _require_forward_pass(graph: Graph, feed: Feed, device: str) -> None:
+    """The model has not run on this sample before, so the fault may be its own."""
+    with blaming_the_model(feed):
+        Session(runnable_part(graph).clone(), device, once=True)(feed)
+
+
+class _Pass(NamedTuple):
+    backward: _Backward
+    observer: Observer
+    session: Session
 
 
 class _Backward:
-    """Extends `graph` by its own backward pass."""
+    """Extends `graph` by its own backward pass, and adds to its outputs."""
 
     def __init__(
         self,
@@ -118,24 +157,26 @@ class _Backward:
         weights: Mapping[str, Array],
         edges: Sequence[Edge],
         exact: bool,
+        thinning: Mapping[str, Thinning] | None = None,
     ) -> None:
         self.graph, self._shapes, self._write = graph, shapes, Writer(graph, "gradient")
         self.seed = gs.Variable(graph.fresh("seed"), np.dtype(np.int64), ())
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], PRIME_PERIOD)
-        self._draws = 0
+        self._draws, self._thinning = 0, thinning or {}
         self._edges = {(edge.node, edge.slot): edge for edge in edges}
-        self._names: dict[str, dict[str | Edge, str]] = {name: {} for name in vars(Gradients())}
+        self._names: dict[str, dict[str | Edge, str]] = {"edges": {}}
         forward, known = list(graph.nodes), graph.all_tensors()
         graph.inputs.append(self.seed)
-        graph.outputs = []
         tensors = dict.fromkeys(edge.tensor for edge in edges)
         for name in tensors:
             self._expose("values", name, known[name])
 
         pending = {name: [self._direction(known[name], weights[name])] for name in weights}
-        through_edges: dict[str, list[tuple[Edge, gs.Tensor]]] = {}
+        through_edges: dict[str, list[gs.Tensor]] = {}
         needed = _downstream(forward, tensors)
         for node in reversed(forward):
+            for tensor in node.outputs:
+                self._expose_slopes(tensor.name, through_edges.pop(tensor.name, []))
             gradients = [self._total(pending.pop(tensor.name, [])) for tensor in node.outputs]
             if not any(gradients):
                 continue
@@ -151,10 +192,10 @@ class _Backward:
                     gradient = derivative(step, exact=is_exact)
                     pending.setdefault(tensor.name, []).append(gradient)
                     if edge := self._edges.get((node.name, slot)):
-                        through_edges.setdefault(tensor.name, []).append((edge, gradient))
+                        through_edges.setdefault(tensor.name, []).append(gradient)
                         self._expose("edges", edge, self._write("ReduceSumSquare", gradient))
         for name, parts in through_edges.items():
-            self._expose("slopes", name, self._total([gradient for _, gradient in parts]))
+            self._expose_slopes(name, parts)
         graph.tidy()
 
     def read(self, results: Feed) -> Gradients:
@@ -170,8 +211,19 @@ class _Backward:
         return tensor.name in self._shapes and (tensor.dtype is None or tensor.dtype == np.float32)
 
     def _expose(self, kind: str, key: str | Edge, tensor: gs.Tensor) -> None:
-        self._names[kind][key] = tensor.name
+        self._names.setdefault(kind, {})[key] = tensor.name
         self.graph.outputs.append(tensor)
+
+    def _expose_slopes(self, name: str, parts: list[gs.Tensor]) -> None:
+        if not parts:
+            return
+        if name in self._thinning:
+            write, (leading_axes, stride) = self._write, self._thinning[name]
+            start = write("Mod", self.seed, write.ints(stride))
+            every_few = start, write.ints(2**62), write.ints(1), write.ints(stride)
+            rows = [write("Flatten", each, axis=leading_axes) for each in parts]
+            parts = [write("Slice", each, *every_few) for each in rows]
+        self._expose("slopes", name, self._total(parts))
 
     def _total(self, parts: list[gs.Tensor]) -> gs.Tensor | None:
         return self._write("Sum", *parts) if len(parts) > 1 else next(iter(parts), None)
@@ -196,8 +248,9 @@ class _Backward:
             rank = len(self._shapes[node.outputs[0].name])
             rows = self._write("Flatten", gradient, axis=2 if layer.is_convolution else rank - 1)
             axes = self._write.ints(1 if layer.is_convolution else 0)
-            for kind, op in ("squares", "ReduceSumSquare"), ("sums", "ReduceSum"):
-                reduced = self._write(op, rows, axes)
+            squared = self._write("Mul", rows, rows)  # ReduceSumSquare is slow along an axis
+            for kind, terms in ("squares", squared), ("sums", rows):
+                reduced = self._write("ReduceSum", terms, axes)
                 shape = self._write.ints(-1, layer.output_channels)
                 self._expose(kind, node.name, self._write("Reshape", reduced, shape))
 

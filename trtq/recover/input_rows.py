@@ -46,7 +46,7 @@ def reading_of(layer: Weighted) -> Hashable:
 
 class InputRows:
     """Keeps the `wanted` number of rows for each layer, spread evenly over so many `runs`. `add`
-    is a `Tap`."""
+    is a `Tap`, and a run that is added again replaces itself."""
 
     def __init__(self, wanted: Iterable[tuple[Weighted, int]], runs: int) -> None:
         self._lock = threading.Lock()
@@ -57,7 +57,7 @@ class InputRows:
             reading = self._readings[layer.node.name] = reading_of(layer)
             self._per_run[reading] = max(self._per_run.get(reading, 0), math.ceil(count / runs))
             self._readers.setdefault(layer.data.name, {})[reading] = layer
-        self._stretches: dict[Hashable, list[_Stretch]] = {}
+        self._stretches: dict[Hashable, dict[int, _Stretch]] = {}
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError as error:
@@ -75,7 +75,7 @@ class InputRows:
             content = np.ascontiguousarray(rows, _STORED).view(np.uint8).ravel().data
             with self._lock:
                 stretch = _Stretch(position, self._file.seek(0, 2), len(rows))
-                self._stretches.setdefault(reading, []).append(stretch)
+                self._stretches.setdefault(reading, {})[position] = stretch
                 try:
                     while content:
                         content = content[self._file.write(content) :]
@@ -87,17 +87,20 @@ class InputRows:
         return self._readings.get(layer)
 
     def count(self, layer: Weighted) -> int:
-        return sum(each.rows for each in self._stretches.get(self.reading(layer.node.name), ()))
+        return sum(each.rows for each in self._stretches_of(layer))
 
     def read(self, layer: Weighted) -> Rows | None:
         """None unless there are rows to fit to, and others to check on."""
-        stretches = sorted(self._stretches.get(self.reading(layer.node.name), ()))
+        stretches = self._stretches_of(layer)
         checked = stretches[1::_CHECKED_ON]
         if not checked:
             return None
         del stretches[1::_CHECKED_ON]
         width = layer.groups * layer.inputs_per_output
         return Rows(self._joined(stretches, width), self._joined(checked, width))
+
+    def _stretches_of(self, layer: Weighted) -> list[_Stretch]:
+        return sorted(self._stretches.get(self.reading(layer.node.name), {}).values())
 
     def _joined(self, stretches: list[_Stretch], width: int) -> Array:
         rows, start = np.empty((sum(each.rows for each in stretches), width), _STORED), 0

@@ -26,7 +26,8 @@ from trtq.formats import Format, QuantSpec
 from trtq.graph.layers import Weighted
 from trtq.plan.precision import FP16_TINY
 from trtq.plan.scales import weight_scales
-from trtq.recover.probe import BINS, CENTRES, SIGNED_CENTRES, Probe
+from trtq.recover.probe import Probe
+from trtq.recover.tables import BINS, CENTRES, SIGNED_CENTRES
 from trtq.signature import Array
 
 _PER_OCTAVE = 16

@@ -1,35 +1,32 @@
-"""For each channel of each quantized tensor: how often each value occurs, and how much an
+"""One pass over the calibration runs, of which the first few go backward as well.
+
+For each channel of each quantized tensor it finds how often each value occurs, and how much an
 error there matters. Every later choice of recovery is made from these tables, with no more passes.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtq.calibration.collect import ChannelStats, by_channel
-from trtq.evaluate.gradient import USUAL_RUNS, Gradients, gradient_workers, map_gradients
+from trtq.calibration.collect import ChannelStats, Observations, Wanted, by_channel, collect
+from trtq.evaluate.gradient import USUAL_RUNS, Gradients, Thinning, map_gradients, probe_runs
 from trtq.graph.ir import Graph
 from trtq.plan.placement import Edge
+from trtq.recover.tables import GrowingTable
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
-from trtq.threads import spare_cores
+from trtq.threads import in_order, numpy_workers
 
-BINS = 48
-# Bin b holds magnitudes up to (b / 47)**2 of the channel's largest: fine at both ends.
-CENTRES = (np.maximum(np.arange(BINS) - 0.5, 0) / (BINS - 1)) ** 2
-SIGNED_CENTRES = np.concatenate([-CENTRES[:0:-1], CENTRES])  # a table has the bins of either sign
-MOST_RUNS = 128
+_MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
 _ENOUGH_VALUES = 1000  # of a channel in one run
 _STRIDES = (13, 11, 7, 5, 3)
-_CHUNK = 1 << 15  # stays in the processor's cache
 
 
 @dataclass
@@ -44,113 +41,162 @@ class Probe:
     edges: dict[Edge, Any] = field(default_factory=dict)
     squares: dict[str, Array] = field(default_factory=dict)  # by layer and output: sum(g**2)
     coherent: dict[str, Array] = field(default_factory=dict)  # likewise: sum(g)**2
-    # By the run's position: sum(g**2 * range**2), which its noise is proportional to; its signal.
-    noises: dict[int, float] = field(default_factory=dict)
-    signals: dict[int, float] = field(default_factory=dict)
-
-    @property
-    def effective_runs(self) -> float:
-        """Kish's effective sample size. It is small where a few runs hold most of the gradient, as
-        the images with something in them do for a detector."""
-        noises = np.array(list(self.noises.values()))
-        return float(noises.sum() ** 2 / np.square(noises).sum()) if noises.any() else 0.0
-
-    def absorb(self, other: Probe) -> None:
-        self.runs += other.runs
-        for name in vars(self).keys() - {"runs"}:
-            table = getattr(self, name)
-            for key, value in getattr(other, name).items():
-                if not np.isfinite(value).all():
-                    value = np.nan_to_num(value, posinf=0, neginf=0)
-                table[key] = table[key] + value if key in table else value
+    # For each run: sum(g**2 * range**2), which its noise is proportional to; its signal.
+    noises: list[float] = field(default_factory=list)
+    signals: list[float] = field(default_factory=list)
 
 
 def run_probe(
     graph: Graph,
     samples: Samples,
     runs: Sequence[int],
+    wanted: Wanted,
     *,
     shapes: Mapping[str, Shape],
     weights: Mapping[str, Array],
     edges: Sequence[Edge],
-    axes: Mapping[str, int | None],
-    channels: Mapping[str, ChannelStats],
     device: str,
-) -> Probe:
-    """`channels` are of all calibration runs.
+) -> tuple[Probe, Observations]:
+    """The observations are of all `runs`, and each runs once. `wanted` has the axis of each tensor
+    on an edge.
 
-    It goes past the usual number of `runs` only while a few of them outweigh the rest.
+    It probes more than the usual number of runs only while a few of them outweigh the rest.
     """
-    ranges = {name: float(each.largest.max(initial=0)) for name, each in channels.items()}
-    means = {name: each.mean for name, each in channels.items()}
-    peaks = {name: each.largest for name, each in channels.items()}
+    thinning = _thinning(wanted.axes, shapes)
+    sums = _Sums(wanted.axes, thinning)
+    probed = map_gradients(
+        sums.reduce,
+        graph,
+        samples,
+        probe_runs(runs, shapes, edges, _MOST_RUNS),
+        shapes=shapes,
+        weights=weights,
+        edges=edges,
+        device=device,
+        thinning=thinning,
+        wanted=wanted,
+    )
+    with contextlib.closing(probed):
+        for run in probed if edges else ():
+            sums.add(run)
+            del run  # or it would stay in memory beside the next
+            may_stop = sums.runs >= USUAL_RUNS and sums.runs % 2 == 0  # with equal halves
+            if may_stop and _effective_runs(sums.noises()) >= _ENOUGH_EFFECTIVE_RUNS:
+                break
+    done = sums.runs
+    observed = collect(graph, samples, runs[done:], shapes, wanted, device, first_position=done)
+    observed.absorb(sums.observed)
+    return sums.finished(observed), observed
 
-    def reduce(position: int, found: Gradients) -> Probe:
-        probe = Probe(1, edges=found.edges)
+
+class _Run(NamedTuple):
+    gradients: Gradients  # without its values and slopes
+    pairs: dict[str, tuple[Array, Array]]  # those, thinned, as [before, channel, after]
+
+
+class _Sums:
+    """A probe in the making. Runs are added in order, so that the sums are the same every time."""
+
+    def __init__(self, axes: Mapping[str, int | None], thinning: Mapping[str, Thinning]) -> None:
+        self._axes, self._strides = axes, {name: each.stride for name, each in thinning.items()}
+        self.observed, self._probe = Observations(), Probe()
+        self._tables: dict[tuple[str, int], GrowingTable] = {}
+        self._edges: list[dict[Edge, float]] = []  # of each run
+        self._means: dict[str, list[Array]] = {}  # of each run's channels
+
+    @property
+    def runs(self) -> int:
+        return self._probe.runs
+
+    def reduce(self, position: int, found: Gradients) -> _Run:
+        """Several threads may call this at once."""
+        pairs = {}
+        for name, slopes in found.slopes.items():
+            stride = self._strides.get(name, 1)
+            x = by_channel(found.values[name], self._axes[name])[:, :, position % stride :: stride]
+            pairs[name] = np.ascontiguousarray(x), slopes.reshape(x.shape)
+        found.values, found.slopes = {}, {}
+        return _Run(found, pairs)
+
+    def add(self, run: _Run) -> None:
+        probe, found, half = self._probe, run.gradients, self.runs % 2
+        channels = found.observed.halves[half]
 
         def tabulate(name: str) -> None:
-            x, g = (by_channel(each.pop(name), axes[name]) for each in (found.values, found.slopes))
-            key, stride = (name, position % 2), _stride(x.shape[2])
-            probe.tabulated[name], some = 1 / stride, np.s_[:, :, position % stride :: stride]
+            x, g = run.pairs.pop(name)
+            if (name, half) not in self._tables:
+                self._tables[name, half] = GrowingTable(x.shape)
             with np.errstate(all="ignore"):
-                tables = _tables(np.ascontiguousarray(x[some]), g[some], peaks[name])
-                probe.counts[key], probe.weights[key] = (stride * table for table in tables)
-                probe.drift[name] = (x.sum((0, 2)) / max(x[:, 0].size, 1) - means[name]) ** 2
+                self._tables[name, half].add(x, g, channels[name].largest)
 
+        for name in run.pairs:
+            self._means.setdefault(name, []).append(channels[name].mean.astype(np.float32))
+        for _ in in_order(tabulate, list(run.pairs), numpy_workers()):
+            pass
         with np.errstate(all="ignore"):
-            probe.squares = {name: rows.sum(0) for name, rows in found.squares.items()}
-            probe.coherent = {name: (rows**2).sum(0) for name, rows in found.sums.items()}
-        probe.noises[position] = sum(g2 * ranges[e.tensor] ** 2 for e, g2 in found.edges.items())
-        probe.signals[position] = sum(each.item() for each in found.signals.values())
-        for_each(tabulate, list(found.slopes))
+            _add_to(probe.squares, {name: rows.sum(0) for name, rows in found.squares.items()})
+            _add_to(probe.coherent, {name: (rows**2).sum(0) for name, rows in found.sums.items()})
+        self._edges.append({edge: _finite(each) for edge, each in found.edges.items()})
+        _add_to(probe.edges, self._edges[-1])
+        probe.signals.append(_finite(sum(each.item() for each in found.signals.values())))
+        probe.runs += 1
+        self.observed.absorb(found.observed)
+
+    def noises(self, observed: Observations | None = None) -> list[float]:
+        """By the ranges in `observed`, or else by those so far."""
+        ranges = {n: each.largest for n, each in (observed or self.observed).histograms.items()}
+        return [sum(g2 * ranges[e.tensor] ** 2 for e, g2 in run.items()) for run in self._edges]
+
+    def finished(self, observed: Observations) -> Probe:
+        """`observed` is of all calibration runs."""
+        probe, channels = self._probe, {name: _whole(observed, name) for name in self._means}
+
+        def finish(key: tuple[str, int]) -> tuple[Array, Array]:
+            counts, weights = self._tables.pop(key).finished(channels[key[0]].largest)
+            stride = self._strides.get(key[0], 1)
+            return stride * counts, stride * weights
+
+        keys = sorted(self._tables)
+        for key, tables in zip(keys, in_order(finish, keys, numpy_workers()), strict=True):
+            probe.counts[key], probe.weights[key] = tables
+        for name, means in self._means.items():
+            probe.tabulated[name] = len(means) / self._strides.get(name, 1)
+            probe.drift[name] = np.square(np.array(means) - channels[name].mean).sum(0)
+        probe.noises = self.noises(observed)
         return probe
 
-    total = Probe()
-    probes = map_gradients(
-        reduce, graph, samples, runs, shapes=shapes, weights=weights, edges=edges, device=device
-    )
-    with (
-        spare_cores(gradient_workers(shapes, edges, device)) as for_each,
-        contextlib.closing(probes),
-    ):
-        for probe in probes:
-            total.absorb(probe)
-            may_stop = total.runs >= USUAL_RUNS and total.runs % 2 == 0  # with equal halves
-            if may_stop and total.effective_runs >= _ENOUGH_EFFECTIVE_RUNS:
-                break
-    return total
+
+def _whole(observed: Observations, name: str) -> ChannelStats:
+    first, *others = (half[name] for half in observed.halves if name in half)
+    return sum(others, first)
 
 
-def _stride(positions: int) -> int:
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else 0.0
+
+
+def _add_to(totals: dict[Any, Any], terms: Mapping[Any, Any]) -> None:
+    for key, term in terms.items():
+        if not np.isfinite(term).all():
+            term = np.nan_to_num(term, posinf=0, neginf=0)
+        totals[key] = totals.get(key, 0) + term
+
+
+def _effective_runs(noises: Sequence[float]) -> float:
+    """Kish's effective sample size. It is small where a few runs hold most of the gradient, as the
+    images with something in them do for a detector."""
+    return float(np.sum(noises) ** 2 / np.square(noises).sum()) if any(noises) else 0.0
+
+
+def _thinning(axes: Mapping[str, int | None], shapes: Mapping[str, Shape]) -> dict[str, Thinning]:
     """Of a large image, every few positions are enough. A prime visits all rows and columns."""
-    fitting = (each for each in _STRIDES if positions % each and positions >= each * _ENOUGH_VALUES)
-    return next(fitting, 1)
-
-
-def _tables(x: Array, g: Array, largest: Array) -> tuple[Array, Array]:
-    """Counts are the real part of one table and sum(g**2) the imaginary, so one pass adds both."""
-    width = len(SIGNED_CENTRES)
-    table = np.zeros((x.shape[1], width), np.complex128)
-    zeros = np.arange(x.shape[1], dtype=np.float32)[:, None] * width + (BINS - 1)
-    terms = np.ones(min(x.size, _CHUNK), np.complex128)
-    stretch = ((BINS - 1) ** 2 / np.maximum(largest, 1e-30)).astype(np.float32)[:, None]
-    for chunk in _chunks(x.shape):
-        channels = chunk[1]
-        bins = np.abs(x[chunk])
-        bins *= stretch[channels]
-        np.ceil(np.sqrt(bins, out=bins), out=bins)
-        np.fmin(bins, BINS - 1, out=bins)
-        np.copysign(bins, x[chunk], out=bins)
-        bins += zeros[: bins.shape[1]]
-        terms.imag[: bins.size] = np.square(g[chunk]).ravel()
-        np.add.at(table[channels].ravel(), bins.astype(np.intp).ravel(), terms[: bins.size])
-    return table.real.astype(np.float32), table.imag.astype(np.float32)
-
-
-def _chunks(shape: Shape) -> Iterator[tuple[slice, ...]]:
-    """Consecutive parts of an array, each of at most `_CHUNK` elements."""
-    slices = []
-    for axis, size in enumerate(shape):
-        step = max(1, _CHUNK // max(math.prod(shape[axis + 1 :]), 1))
-        slices.append([slice(start, start + step) for start in range(0, size, step)])
-    return itertools.product(*slices)
+    thinning = {}
+    for name, axis in axes.items():
+        shape = shapes.get(name, ())
+        leading_axes = 0 if axis is None or not shape else axis % len(shape) + 1
+        positions = math.prod(shape[leading_axes:])
+        for stride in _STRIDES:
+            if positions % stride and positions >= stride * _ENOUGH_VALUES:
+                thinning[name] = Thinning(leading_axes, stride)
+                break
+    return thinning

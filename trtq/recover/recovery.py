@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtq.calibration.observe import observe
+from trtq.calibration.collect import Wanted
+from trtq.calibration.observe import stats_from_observations
 from trtq.calibration.peaks import KnownPeaks
 from trtq.calibration.stats import CalibrationStats, Sensitivity
 from trtq.errors import InputError
-from trtq.evaluate.gradient import probe_runs
 from trtq.graph.branches import weights_shared_by_branches
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, weighted
 from trtq.options import MIXED
 from trtq.plan.placement import Edge, scale_groups
 from trtq.plan.plan import Adjustment, Decision, Pair
+from trtq.plan.precision import tensors_to_watch
 from trtq.plan.settings import DISABLE_VARIABLE, PlanSettings
 from trtq.recover.bias import BiasCorrection
 from trtq.recover.channels import channel_axes
@@ -26,7 +27,7 @@ from trtq.recover.fitted_formats import FittedFormats, fitted_formats
 from trtq.recover.format_choice import better_in_int8
 from trtq.recover.input_rows import InputRows
 from trtq.recover.noise import ActivationNoise
-from trtq.recover.probe import MOST_RUNS, Probe, run_probe
+from trtq.recover.probe import Probe, run_probe
 from trtq.recover.range_search import RangeSearch
 from trtq.recover.rounding import WeightRounding
 from trtq.recover.shifting import Shifting
@@ -96,15 +97,27 @@ def recover(
     layers = [x for each in readers.values() for x in each if x.weight.name not in shared]
     needing = [rows for each in techniques for rows in each.needs(layers, formats.weights).rows]
     with InputRows(needing, len(runs)) as rows:
-        plain, observed = observe(
+        wanted = Wanted(
+            tensors=list(axes), watched=tensors_to_watch(graph), axes=axes, tap=rows.add
+        )
+        probe, observed = run_probe(
             graph,
             samples,
             runs,
-            shapes,
-            axes=axes,
-            by_channel=True,
+            wanted,
+            shapes=shapes,
+            weights=output_weights,
+            edges=edges,
             device=device,
-            tap=rows.add,
+        )
+        plain = stats_from_observations(
+            graph,
+            samples,
+            runs,
+            observed,
+            shapes=shapes,
+            axes=axes,
+            device=device,
             known=known_peaks,
         )
         if not edges:
@@ -114,17 +127,6 @@ def recover(
             techniques, second = [], first
         first, second = second | first, first | second  # a rare branch may be in one half only
         halves = {name: (first[name], second[name]) for name in axes}
-        probe = run_probe(
-            graph,
-            samples,
-            probe_runs(runs, shapes, edges, MOST_RUNS),
-            shapes=shapes,
-            weights=output_weights,
-            edges=edges,
-            axes=axes,
-            channels={name: one + other for name, (one, other) in halves.items()},
-            device=device,
-        )
 
         def evidence_for(formats: FittedFormats) -> Evidence:
             return Evidence(
@@ -186,9 +188,8 @@ def _with_recovery(
 
 
 def _suspects(probe: Probe, runs: Sequence[int]) -> tuple[int, ...]:
-    fragility = {
-        run: noise / probe.signals[run] for run, noise in probe.noises.items() if probe.signals[run]
-    }
+    measures = enumerate(zip(probe.noises, probe.signals, strict=True))
+    fragility = {position: noise / signal for position, (noise, signal) in measures if signal}
     usual = float(np.median(list(fragility.values()))) if fragility else 0.0
     worst = sorted(fragility, key=lambda position: -fragility[position])[:_MOST_SUSPECTS]
     return tuple(runs[position] for position in worst if fragility[position] > _SUSPECT * usual)

@@ -108,9 +108,7 @@ def plan_from_data(
     if settings.fast:
         if stats is None:
             axes = channel_axes(graph, edges, shapes)
-            stats, _ = observe(
-                graph, samples, range(len(samples)), shapes, axes=axes, device=device
-            )
+            stats = observe(graph, samples, range(len(samples)), shapes, axes=axes, device=device)
         warn_if_mixed_blindly(settings)
         return planned(draft(stats), stats, Accuracy())
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trtq.calibration.collect import collect
+from trtq.calibration.collect import Wanted, collect
 from trtq.calibration.histogram import Histogram
 from trtq.calibration.observe import observe, stats_from_the_graph_alone
 from trtq.calibration.stats import CalibrationStats
@@ -75,7 +75,7 @@ def plan_from_model(
 
     def histograms_of(graph: Graph, tensors: Sequence[str]) -> Mapping[str, Histogram]:
         if shapes and not samples.is_synthetic:
-            observed = collect(graph, samples, runs, shapes, tensors=tensors, device=device)
+            observed = collect(graph, samples, runs, shapes, Wanted(tensors=tensors), device)
             histograms.update(observed.histograms)
         return histograms
 
@@ -113,7 +113,7 @@ def plan_from_model(
         if cached and cached.peaks:
             stats = cached
         elif shapes:
-            stats = observe(twin, samples, range(len(samples)), shapes, device=device)[0]
+            stats = observe(twin, samples, range(len(samples)), shapes, device=device)
         else:
             stats = stats_from_the_graph_alone(twin)
     plan = Plan(

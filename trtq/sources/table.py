@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.calibration.collect import collect
+from trtq.calibration.collect import Wanted, collect
 from trtq.calibration.stats import CalibrationStats
 from trtq.calibration.thresholds import threshold
 from trtq.errors import InputError
@@ -141,7 +141,7 @@ def table_scales(
         if name in varying and is_real(tensor) and not is_constant(tensor)
     ]
     runs, shapes = range(len(samples)), tensor_shapes(graph, samples, device)
-    histograms = collect(graph, samples, runs, shapes, tensors=tensors, device=device).histograms
+    histograms = collect(graph, samples, runs, shapes, Wanted(tensors=tensors), device).histograms
     known, ranges = graph.all_tensors(), {}
     for name, histogram in histograms.items():
         bound = least_range(known[name], histogram.largest)

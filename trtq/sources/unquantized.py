@@ -26,7 +26,7 @@ def float_stats(graph: Graph, samples: Samples, device: str) -> CalibrationStats
         return stats_from_the_graph_alone(graph)
     try:
         shapes = tensor_shapes(graph, samples, device)
-        return observe(graph, samples, range(len(samples)), shapes, device=device)[0]
+        return observe(graph, samples, range(len(samples)), shapes, device=device)
     except FloatModelError:
         if not samples.is_synthetic:
             raise
