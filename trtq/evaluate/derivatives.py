@@ -65,6 +65,13 @@ class Step:
     def where(self, condition: Tensor) -> Tensor:
         return self.times(self.write("Cast", condition, to=TensorProto.FLOAT))
 
+    def late_zero(self) -> Tensor:
+        """0, once the gradient exists. ONNX Runtime runs a node as soon as it can, so a mask of
+        the forward pass alone would be in memory all through that pass."""
+        write = self.write
+        nothing = write("Slice", write("Flatten", self.g, axis=0), write.ints(0), write.ints(0))
+        return write("ReduceSum", nothing, keepdims=0)
+
     def shaped_as_x(self, values: Tensor) -> Tensor:
         return self.write("Reshape", values, self.write("Shape", self.x), allowzero=1)
 
@@ -93,13 +100,26 @@ def _arithmetic(s: Step) -> Tensor:
         result = s.times(s.write("Neg", s.write("Div", s.y, s.x)))
     elif op == "Sub" and s.slot == 1:
         result = s.write("Neg", s.g)
-    elif op in ("Max", "Min", "Clip"):
+    elif op in ("Max", "Min"):
         result = s.where(s.write("Equal", s.x, s.y))
     elif op == "Where":
         result = s.write("Where", s.node.inputs[0], *([s.g, 0.0] if s.slot == 1 else [0.0, s.g]))
     else:
         result = s.times(1 / len(s.node.inputs)) if op == "Mean" else s.g
     return s.unbroadcast(result)
+
+
+def _clip(s: Step) -> Tensor:
+    """By the result alone, so that the node can still be fused with the layer before it."""
+    write, zero = s.write, s.late_zero()
+    inside = [
+        write(op, s.y, write("Add", bound, zero))
+        for op, bound in (("Greater", given(s.node, 1)), ("Less", given(s.node, 2)))
+        if bound is not None
+    ]
+    if not inside:
+        return s.g
+    return s.where(write("And", *inside) if len(inside) == 2 else inside[0])
 
 
 def _pointwise(s: Step) -> Tensor:
@@ -238,29 +258,35 @@ def _split(s: Step) -> Tensor:
     return s.write("Concat", *parts, axis=s.node.attrs.get("axis", 0))
 
 
+def _top_k(s: Step) -> Tensor:
+    sources = s.again(*s.node.inputs, outputs=2)[1]
+    zeros = s.write("ConstantOfShape", s.write("Shape", s.x))
+    return s.write("ScatterElements", zeros, sources, s.g, axis=s.node.attrs.get("axis", -1))
+
+
+def _max_pool(s: Step) -> Tensor:
+    write, sources = s.write, s.again(*s.node.inputs, outputs=2)[1]
+    zeros = write("Expand", s.late_zero(), write("Mul", write("Size", s.x), write.ints(1)))
+    flattened = (write("Reshape", values, write.ints(-1)) for values in (sources, s.g))
+    return s.shaped_as_x(write("ScatterElements", zeros, *flattened, reduction="add"))
+
+
 def _selection(s: Step) -> Tensor:
     """Run the node on element numbers to learn where each result came from, and add up there.
 
     Any Resize is taken as a nearest-neighbour one.
     """
     write, flat = s.write, s.write.ints(-1)
-    if s.node.op in ("MaxPool", "TopK"):
-        sources = s.again(*s.node.inputs, outputs=2)[1]
-        if s.node.op == "TopK":
-            zeros = write("ConstantOfShape", write("Shape", s.x))
-            return write("ScatterElements", zeros, sources, s.g, axis=s.node.attrs.get("axis", -1))
-        sources = write("Add", sources, 1)
-    else:
-        numbers = write("Add", write.positions(write("Shape", s.x)), 1)
-        rest = list(s.node.inputs[1:])
-        if s.node.op == "Pad" and given(s.node, 2) is not None:
-            rest[1] = gs.Variable.empty()  # padding comes from element 0, which is dropped
-        if kind := _NUMBER_TYPES.get(s.node.op):
-            numbers = write("Cast", numbers, to=kind)
-        (sources,) = s.again(numbers, *rest)
-        if s.node.op == "Resize":
-            sources.inputs[0].attrs |= {"mode": "nearest", "antialias": 0, "exclude_outside": 0}
-        sources = write("Cast", sources, to=TensorProto.INT64)
+    numbers = write("Add", write.positions(write("Shape", s.x)), 1)
+    rest = list(s.node.inputs[1:])
+    if s.node.op == "Pad" and given(s.node, 2) is not None:
+        rest[1] = gs.Variable.empty()  # padding comes from element 0, which is dropped
+    if kind := _NUMBER_TYPES.get(s.node.op):
+        numbers = write("Cast", numbers, to=kind)
+    (sources,) = s.again(numbers, *rest)
+    if s.node.op == "Resize":
+        sources.inputs[0].attrs |= {"mode": "nearest", "antialias": 0, "exclude_outside": 0}
+    sources = write("Cast", sources, to=TensorProto.INT64)
     room = write("ConstantOfShape", write("Add", write("Size", s.x), write.ints(1)))
     flattened = (write("Reshape", values, flat) for values in (sources, s.g))
     summed = write("ScatterElements", room, *flattened, reduction="add")
@@ -306,7 +332,7 @@ _OF_ANY_INPUT: dict[str, Callable[[Step], Tensor]] = {
     "Concat": _concat,
 }
 _OF_FIRST_INPUT: dict[str, Callable[[Step], Tensor]] = {
-    **_each(ops.MOVES | {"MaxPool", "TopK", "Resize"}, _selection),
+    **_each(ops.MOVES | {"Resize"}, _selection),
     **_each(ops.RESHAPES, lambda s: s.shaped_as_x(s.g)),
     **_each(ops.POINTWISE | {"PRelu"}, _pointwise),
     **_each(ops.ROUNDING | {"Cast", "Dropout", "LRN"}, lambda s: s.g),
@@ -318,10 +344,12 @@ _OF_FIRST_INPUT: dict[str, Callable[[Step], Tensor]] = {
         f"{kind}Normalization": _normalization
         for kind in ["Layer", "RMS", "Instance", "Group", "Batch"]
     },
-    "Relu": lambda s: s.where(s.write("Greater", s.y, 0.0)),
+    "Relu": lambda s: s.where(s.write("Greater", s.y, s.late_zero())),
     "Log": lambda s: s.write("Div", s.g, s.write("Add", s.x, 1e-20)),
     "Expand": lambda s: s.unbroadcast(s.g),
-    "Clip": _arithmetic,
+    "Clip": _clip,
+    "MaxPool": _max_pool,
+    "TopK": _top_k,
     "Transpose": _transpose,
     "Split": _split,
 }
