@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 ForEach: TypeAlias = Callable[[Callable[[Any], None], Iterable[Any]], object]
-_MOST_NUMPY_WORKERS = 4
+_MOST_NUMPY_WORKERS = 4  # few, since each holds a weight
 
 
 def core_count() -> int:
@@ -24,11 +24,6 @@ def core_count() -> int:
         return max(1, min(count or 1, -(-quota // period)))
     except (OSError, ValueError):
         return count or 1
-
-
-def numpy_workers() -> int:
-    """For work on one layer at a time. Each thread holds a weight, so there are only a few."""
-    return min(core_count(), _MOST_NUMPY_WORKERS)
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
@@ -44,6 +39,11 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Genera
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def each_layer(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """`map`, for NumPy's work on one layer or tensor at a time."""
+    return in_order(work, items, min(core_count(), _MOST_NUMPY_WORKERS))
 
 
 @contextlib.contextmanager

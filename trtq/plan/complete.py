@@ -23,6 +23,7 @@ from trtq.plan.scales import needs_fp32, weight_scales
 from trtq.plan.shifts import activation_pairs, apply_shifts
 from trtq.signature import Array
 from trtq.targets import Target
+from trtq.threads import each_layer
 
 _FP16_OVERFLOW = 2.0**16
 
@@ -120,16 +121,19 @@ def _weight_pairs(
     graph: Graph, specs: Mapping[str, QuantSpec], narrowed: Mapping[str, Array]
 ) -> Iterator[Pair]:
     nodes = graph.by_name()
-    for name, spec in specs.items():
+
+    def pair_of(name: str) -> Pair:
         layer = weighted(nodes[name])
         assert layer is not None
         with np.errstate(invalid="ignore"):
-            scales = weight_scales(layer.weight.values, spec, narrowed.get(name))
+            scales = weight_scales(layer.weight.values, specs[name], narrowed.get(name))
         if not np.isfinite(scales).all():
             raise InputError(
                 f"the weight of {name!r} holds NaN or infinity. Export the model again."
             )
-        yield Pair(name, layer.slot, spec, scales)
+        return Pair(name, layer.slot, specs[name], scales)
+
+    return each_layer(pair_of, specs)
 
 
 def _fp32_nodes(plan: Plan, activations: Sequence[Pair], weights: Sequence[Pair]) -> dict[str, str]:

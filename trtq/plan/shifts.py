@@ -23,6 +23,7 @@ from trtq.plan.placement import Edge
 from trtq.plan.plan import Adjustment, EditKind, Pair, Shift
 from trtq.plan.scales import activation_scale, rounded_weight, scales_for_peaks
 from trtq.signature import Array
+from trtq.threads import each_layer
 
 SHIFTING = (EditKind.CENTRE_INPUT, EditKind.FLOOR_INPUT)
 LOWEST_CODE = -128
@@ -43,7 +44,8 @@ def activation_pairs(
     nodes, changes = graph.by_name(), code_edits(recovery)
     weight_pairs = {pair.node: pair for pair in weights}
 
-    def returned(reader: gs.Node, amounts: Array) -> Array:
+    def returned(edge: Edge) -> Array:
+        reader, amounts = nodes[edge.node], shifts[edge.tensor].amounts
         layer = weighted(reader)
         if layer is None:
             return amounts
@@ -56,18 +58,20 @@ def activation_pairs(
         has_its_weight = reader.op == "Add" or edge.node in weight_pairs
         return has_its_weight and returning_bias(graph, reader, edge.slot) is not None
 
-    pairs, shifts = [], dict[str, Shift]()
+    pairs, shifts, undoing = [], dict[str, Shift](), []
     for edge, format in formats.items():
         edit = edits.get(edge.tensor)
         if edit and format is INT8 and can_undo(edge):
             is_floor = edit.kind is EditKind.FLOOR_INPUT
             scale, amounts = _scale_and_amounts(edit.values, is_floor, ranges[edge])
-            shift = shifts.setdefault(edge.tensor, Shift(amounts, is_floor, {}))
-            shift.returns[edge.node, edge.slot] = returned(nodes[edge.node], amounts)
+            shifts.setdefault(edge.tensor, Shift(amounts, is_floor, {}))
+            undoing.append(edge)
         else:
             reach = float(np.abs(edit.values).max()) if edit else 0.0
             scale = activation_scale(ranges[edge] + reach, format)
         pairs.append(Pair(edge.node, edge.slot, QuantSpec(format), scale))
+    for edge, amounts in zip(undoing, each_layer(returned, undoing), strict=True):
+        shifts[edge.tensor].returns[edge.node, edge.slot] = amounts
     return pairs, tuple(shifts.values())
 
 

@@ -21,6 +21,7 @@ from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.plan.scales import rounded_weight, weight_scales
 from trtq.recover.technique import Evidence, Recovered, Technique, shortened
 from trtq.signature import Array, Shape
+from trtq.threads import each_layer
 
 _BITS = 8  # plenty for a correction
 
@@ -30,25 +31,29 @@ class BiasCorrection(Technique):
     summary = "biases corrected"
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
-        graph, nodes = evidence.graph, evidence.graph.by_name()
+        graph, nodes, specs = evidence.graph, evidence.graph.by_name(), evidence.formats.weights
         changes, narrowed = code_edits(recovered.adjustments), narrowings(recovered.adjustments)
         output_gains = _output_gains(recovered.adjustments, nodes)
-        for layer, tensor in recovered.scaled_layers(evidence):
-            name, spec = layer.node.name, evidence.formats.weights[layer.node.name]
-            if bias_input(graph, nodes[name]) is None:
-                continue
-            shift = _correction(
+
+        def correct(job: tuple[Weighted, str]) -> tuple[str, Array | None]:
+            layer, tensor = job
+            name = layer.node.name
+            return name, _correction(
                 layer,
-                spec,
+                specs[name],
                 narrowed.get(name),
                 code_change(changes[name], layer.weight.shape) if name in changes else None,
                 evidence.halves[tensor],
                 recovered.gains[tensor],
                 (evidence.shapes[tensor], evidence.shapes[layer.node.outputs[0].name]),
             )
+
+        layers = recovered.scaled_layers(evidence)
+        biased = [(x, tensor) for x, tensor in layers if bias_input(graph, nodes[x.node.name])]
+        for name, shift in each_layer(correct, biased):
             if shift is not None:
                 values = shortened(shift / output_gains.get(name, 1), _BITS)
-                recovered.add(self, spec, Edit(EditKind.SHIFT_OUTPUT, name, values))
+                recovered.add(self, specs[name], Edit(EditKind.SHIFT_OUTPUT, name, values))
 
 
 def _correction(

@@ -37,7 +37,9 @@ def feedback_of(covariances: Array, rows: int) -> Feedback:
     backwards = order[::-1]
     damped = covariances.take(backwards, 1).take(backwards, 2).astype(np.float64)
     np.einsum("gii->gi", damped)[...] += ridge[:, backwards]
+    del covariances
     factor = np.linalg.cholesky(damped)[:, ::-1, ::-1]
+    del damped
     diagonal = np.einsum("gii->gi", factor).copy()
     factor /= diagonal[:, None]
     matrix = np.ascontiguousarray(factor.swapaxes(1, 2), np.float32)

@@ -143,6 +143,8 @@ def _patches(layer: Weighted, x: Array, count: int, generator: np.random.Generat
         index = index * size + np.clip(read, 0, size - 1)
         inside = inside & (read >= 0) & (read < size)
     patches = x.reshape(*x.shape[:2], -1).take(index, axis=2)  # [image, channel, tap, patch]
+    bits = patches.astype(_STORED).view(np.uint16)  # which NumPy moves faster than BF16
     if not inside.all():
-        patches *= inside.astype(np.float32)
-    return np.moveaxis(patches, 3, 1).reshape(len(x) * per_image, -1)
+        bits *= inside.astype(np.uint16)
+    rows = np.ascontiguousarray(np.moveaxis(bits, 3, 1))
+    return rows.reshape(len(x) * per_image, -1).view(_STORED)

@@ -25,7 +25,7 @@ from trtq.calibration.thresholds import CLIP_PENALTY, squared_errors
 from trtq.formats import Format, QuantSpec
 from trtq.graph.layers import Weighted
 from trtq.plan.precision import FP16_TINY
-from trtq.plan.scales import weight_scales
+from trtq.plan.scales import scales_for_peaks
 from trtq.recover.probe import Probe
 from trtq.recover.tables import BINS, CENTRES, SIGNED_CENTRES
 from trtq.signature import Array
@@ -255,12 +255,13 @@ class WeightNoise:
         gains, format = gains.reshape(groups, inputs), self.spec.format
         rows = (self.magnitudes * (1 / gains[:, None]).astype(np.float32)).reshape(-1, inputs)
         spec = QuantSpec(format, 1 if self.spec.block_size else 0, self.spec.block_size)
-        errors = format.rms_error(rows, spec.broadcast(weight_scales(rows, spec), 2))
+        peaks = spec.peaks(rows) if spec.block_size else rows.max(1)
+        errors = format.rms_error(rows, spec.broadcast(scales_for_peaks(peaks, format), 2))
         squared = np.square(errors, out=errors).reshape(groups, outputs, inputs)
 
         def summed_over_inputs(power: Array) -> Array:
             scaled = (gains**2 * power.reshape(groups, inputs)).astype(np.float32)
-            return np.asarray(np.einsum("goi,gi->go", squared, scaled))
+            return np.asarray(squared @ scaled[:, :, None])[:, :, 0]
 
         if power is not None:
             return float((self.squares * summed_over_inputs(power)).sum())

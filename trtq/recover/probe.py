@@ -21,7 +21,7 @@ from trtq.plan.placement import Edge
 from trtq.recover.tables import GrowingTable
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
-from trtq.threads import in_order, numpy_workers
+from trtq.threads import each_layer
 
 _MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
@@ -131,7 +131,7 @@ class _Sums:
 
         for name in run.pairs:
             self._means.setdefault(name, []).append(channels[name].mean.astype(np.float32))
-        for _ in in_order(tabulate, list(run.pairs), numpy_workers()):
+        for _ in each_layer(tabulate, list(run.pairs)):
             pass
         with np.errstate(all="ignore"):
             _add_to(probe.squares, {name: rows.sum(0) for name, rows in found.squares.items()})
@@ -157,7 +157,7 @@ class _Sums:
             return stride * counts, stride * weights
 
         keys = sorted(self._tables)
-        for key, tables in zip(keys, in_order(finish, keys, numpy_workers()), strict=True):
+        for key, tables in zip(keys, each_layer(finish, keys), strict=True):
             probe.counts[key], probe.weights[key] = tables
         for name, means in self._means.items():
             probe.tabulated[name] = len(means) / self._strides.get(name, 1)

@@ -15,7 +15,7 @@ from trtq.plan.scales import scales_for_peaks
 from trtq.progress import track
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
-from trtq.threads import in_order, numpy_workers
+from trtq.threads import each_layer
 
 _NARROWINGS = range(0, 10, 2)  # in 32nds
 _AT_ONCE = 1 << 16  # weights, which stay in the processor's cache
@@ -37,7 +37,7 @@ class RangeSearch(Technique):
             return layer.node.name, *_best_narrowing(layer, specs[layer.node.name], power)
 
         jobs = ((x, evidence.uncancelled(name) * recovered.gains[name] ** 2) for x, name in blocked)
-        found = in_order(search, jobs, numpy_workers())
+        found = each_layer(search, jobs)
         for name, narrowing, noise_left in track(found, "Searching ranges", len(blocked)):
             if narrowing.any():
                 edit = Edit(EditKind.NARROW_SCALES, name, narrowing)

@@ -35,6 +35,7 @@ from trtq.recover.smoothing import Smoothing
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
+from trtq.threads import each_layer
 
 _SUSPECT = 4.0  # times the median run's predicted noise
 _MOST_SUSPECTS = 3
@@ -212,10 +213,12 @@ def _unadjusted(evidence: Evidence) -> Recovered:
     recovered = Recovered(dict(evidence.activations))
     for group in evidence.groups:
         recovered.predict_unsmoothed(group)
-    for name, layers in evidence.readers.items():
-        for layer in layers:
-            noise = evidence.weight_noise(layer)
-            recovered.weight_noise[layer.node.name] = noise.total(recovered.gains[name])
+
+    def weight_noise(layer: Weighted) -> tuple[str, float]:
+        return layer.node.name, evidence.weight_noise(layer).total(recovered.gains[layer.data.name])
+
+    layers = [layer for each in evidence.readers.values() for layer in each]
+    recovered.weight_noise.update(each_layer(weight_noise, layers))
     return recovered
 
 

@@ -18,12 +18,14 @@ from trtq.formats import INT8, Format, QuantSpec
 from trtq.graph.constants import size_of
 from trtq.graph.layers import Weighted
 from trtq.plan.edits import code_edit, narrowings
+from trtq.plan.plan import Edit
 from trtq.plan.scales import weight_scales
 from trtq.progress import track
 from trtq.recover.gptq import compensated
 from trtq.recover.layer_inputs import LayerInputs
 from trtq.recover.technique import Evidence, Needs, Recovered, Technique
 from trtq.signature import Array
+from trtq.threads import each_layer
 
 _MOST_ROWS = 8192
 _MOST_ROWS_OF_GROUPS = 2048  # each has few inputs
@@ -63,18 +65,23 @@ class WeightRounding(Technique):
                 key = tensor, has_bias, evidence.rows.reading(layer.node.name)
                 alike.setdefault(key, []).append(layer)
         narrowed = narrowings(recovered.adjustments)
-        for (tensor, has_bias, _), readers in track(alike.items(), "Rounding weights", len(alike)):
-            rows = evidence.rows.read(readers[0])
-            if rows is None:
-                continue
+
+        def rounded(key: tuple[str, bool, Hashable]) -> list[tuple[Edit, float]]:
+            (tensor, has_bias, _), readers = key, alike[key]
             # Bias correction removes the mean's error.
             mean = evidence.activations[tensor].mean * has_bias
-            inputs = LayerInputs(rows, readers[0].groups, mean, recovered.gains[tensor])
-            for layer in readers:
-                name, spec = layer.node.name, evidence.formats.weights[layer.node.name]
-                if fitted := _fit_layer(layer, spec, narrowed.get(name), inputs):
-                    change, noise_left = fitted
-                    recovered.add(self, spec, code_edit(name, change), noise_left)
+            inputs = evidence.layer_inputs(readers[0], tensor, mean, recovered.gains[tensor])
+            if inputs is None:
+                return []
+            fits = (
+                _fit_layer(layer, specs[layer.node.name], narrowed.get(layer.node.name), inputs)
+                for layer in readers
+            )
+            return [fit for fit in fits if fit]
+
+        for fits in track(each_layer(rounded, alike), "Rounding weights", len(alike)):
+            for edit, noise_left in fits:
+                recovered.add(self, specs[edit.node], edit, noise_left)
 
 
 def _rows_for(layer: Weighted, format: Format) -> int:
@@ -95,9 +102,9 @@ def _work(layer: Weighted, rows: int) -> float:
 
 def _fit_layer(
     layer: Weighted, spec: QuantSpec, narrowing: Array | None, inputs: LayerInputs
-) -> tuple[Array, float] | None:
-    """By how many places to move each nearest code, and the fraction of the rounding noise that
-    is then left."""
+) -> tuple[Edit, float] | None:
+    """The edit that moves its codes from the nearest ones, and the fraction of the rounding noise
+    that is then left."""
     weight, format = layer.weight.values, spec.format
     if 2 * np.count_nonzero(weight) <= weight.size:  # pruned: sparse kernels need its zeros
         return None
@@ -123,4 +130,5 @@ def _fit_layer(
     if not after < _WORTHWHILE * before:
         return None
     in_place = change[0] if layer.axis else change.swapaxes(1, 2)
-    return np.ascontiguousarray(in_place).reshape(weight.shape), after / before
+    edit = code_edit(layer.node.name, np.ascontiguousarray(in_place).reshape(weight.shape))
+    return edit, after / before

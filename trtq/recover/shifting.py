@@ -22,6 +22,7 @@ from trtq.recover.channels import MAX_GAIN, has_own_kernel
 from trtq.recover.noise import ActivationNoise
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
+from trtq.threads import each_layer
 
 _WORTHWHILE = 0.97  # of the noise without a shift
 _BELOW_THE_LOWEST = 1.25  # a floor that is not 0 lies this many times as low as any value seen
@@ -41,20 +42,24 @@ class Shifting(Technique):
         edges: dict[str, list[Edge]] = {}
         for edge in evidence.edges:
             edges.setdefault(edge.tensor, []).append(edge)
-        for name in (group[0] for group in evidence.groups if len(group) == 1):
+
+        def best_shift(name: str) -> ActivationNoise | None:
             readers = [(nodes[edge.node], edge.slot) for edge in edges[name]]
             if not _is_free_to_shift(evidence, tensors[name], readers):
-                continue
-            plain = evidence.activations[name]
-            best, least = plain, _WORTHWHILE * _least_noise(plain)
+                return None
+            best, least = None, _WORTHWHILE * _least_noise(evidence.activations[name])
             for each in _candidates(evidence, tensors[name]):
                 noise = _least_noise(each)
                 if noise < least:
                     noise += sum(_noise_of_bias(evidence, node, each) for node, _ in readers)
                 if noise < least:
                     best, least = each, noise
-            if best is not plain:
-                recovered.shift(self, edges[name][0], best)
+            return best
+
+        alone = [group[0] for group in evidence.groups if len(group) == 1]
+        for name, shifted in zip(alone, each_layer(best_shift, alone), strict=True):
+            if shifted is not None:
+                recovered.shift(self, edges[name][0], shifted)
 
 
 def _is_free_to_shift(

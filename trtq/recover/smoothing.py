@@ -35,7 +35,7 @@ from trtq.recover.channels import (
 from trtq.recover.noise import ActivationNoise, WeightNoise
 from trtq.recover.technique import Evidence, Recovered, Technique
 from trtq.signature import Array
-from trtq.threads import in_order, numpy_workers
+from trtq.threads import each_layer
 
 _WORTHWHILE = 0.97  # of the noise without smoothing
 _LEAST_SIZE = 0.25  # of the mean: an input whose weights are dead needs no steps of its own
@@ -97,7 +97,7 @@ class Smoothing(Technique):
         def searched(groups: list[tuple[str, ...]]) -> _Found:
             return _GainSearch(groups, evidence, recovered.activations, constraints).best()
 
-        for index, found in enumerate(in_order(searched, coupled, numpy_workers())):
+        for index, found in enumerate(each_layer(searched, coupled)):
             gains[found.variables] = found.chosen
             owner[found.variables[found.chosen != 1]] = index
             recovered.curves |= found.curves

@@ -9,7 +9,6 @@ to the peak, and are never the narrower ones.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,6 +24,7 @@ _SIGNED_FINE = np.arange(-_FINE, _FINE + 1)
 _HALVINGS = _FINE.bit_length()  # after so many, one bin is left of each sign
 _LEAST_PEAK = 1e-30
 _EXACT_IN_FP32 = 1 << 14  # values of a channel in one run, which leaves room for all runs
+_CHANNELS_AT_ONCE = 128
 _CHUNK = 1 << 15  # stays in the processor's cache
 
 
@@ -101,10 +101,17 @@ class GrowingTable:
         return np.fmax(table.real, 0), np.fmax(np.nan_to_num(table.imag, posinf=0), 0)
 
 
-def _chunks(shape: Shape) -> Iterator[tuple[slice, ...]]:
-    """Consecutive parts of an array, each of at most `_CHUNK` elements."""
-    slices = []
-    for axis, size in enumerate(shape):
-        step = max(1, _CHUNK // max(math.prod(shape[axis + 1 :]), 1))
-        slices.append([slice(start, start + step) for start in range(0, size, step)])
-    return itertools.product(*slices)
+def _chunks(shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
+    """Parts of at most `_CHUNK` elements. Each has few channels, so that their cells stay in the
+    processor's cache too."""
+    before, channels, after = shape
+    after_step = max(min(after, _CHUNK), 1)
+    before_step = max(min(before, _CHUNK // (after_step * _CHANNELS_AT_ONCE)), 1)
+    channel_step = _CHUNK // (before_step * after_step)
+
+    def cut(size: int, step: int) -> list[slice]:
+        return [slice(start, start + step) for start in range(0, size, step)]
+
+    for some in cut(channels, channel_step):
+        for rows, positions in itertools.product(cut(before, before_step), cut(after, after_step)):
+            yield rows, some, positions

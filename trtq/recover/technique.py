@@ -67,16 +67,22 @@ class Evidence:
         """Whether a layer of `graph` has a place for a correction."""
         return bias_input(self.graph, layer.node) is not None
 
+    def layer_inputs(
+        self, layer: Weighted, tensor: str, mean: Array, gains: Array
+    ) -> LayerInputs | None:
+        """Its rows of `tensor`, less `mean` and times `gains`. None if it has too few."""
+        rows, (first, second) = self.rows.read(layer), self.halves[tensor]
+        peaks = (first + second).largest
+        return None if rows is None else LayerInputs(rows, layer.groups, mean, gains, peaks)
+
     def uncancelled(self, tensor: str) -> Array:
         """For each channel of a matrix product's input, the power that its weights' errors count
         by once rounding has cancelled what it can."""
         if tensor not in self._uncancelled:
             source, layers = self.activations[tensor], self.readers[tensor]
-            power = source.power
-            if (rows := self.rows.read(layers[0])) is not None:
-                mean = source.mean * all(map(self.has_bias, layers))
-                power = LayerInputs(rows, 1, mean, np.ones(len(mean))).uncancelled[0]
-            self._uncancelled[tensor] = power
+            mean = source.mean * all(map(self.has_bias, layers))
+            inputs = self.layer_inputs(layers[0], tensor, mean, np.ones(len(mean)))
+            self._uncancelled[tensor] = source.power if inputs is None else inputs.uncancelled[0]
         return self._uncancelled[tensor]
 
     def weight_noise(self, layer: Weighted) -> WeightNoise:
