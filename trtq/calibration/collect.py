@@ -168,7 +168,7 @@ def _observations(
     observer = Observer(probe, wanted, samples.count)
     probe.outputs = probe.outputs or own_outputs
     workers = worker_count(4 * element_count(shapes, observer.tensors), device)
-    session = Session(probe.tidy(), device, fuse=True, workers=workers)
+    session = Session(probe.tidy(), device, fuse=True, workers=workers, runs=len(route.runs))
 
     def reduce(job: tuple[int, Feed]) -> Observations:
         position, feed = job

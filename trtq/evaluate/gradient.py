@@ -29,7 +29,7 @@ from trtq.ort.blame import blaming_the_model
 from trtq.ort.plugins import runnable_part
 from trtq.ort.routes import Route, find_routes
 from trtq.ort.runtime import RunError
-from trtq.ort.session import Session, worker_count
+from trtq.ort.session import Session, constant_bytes, worker_count
 from trtq.ort.survey import element_count
 from trtq.plan.placement import Edge
 from trtq.progress import track, warn
@@ -39,6 +39,7 @@ from trtq.threads import in_order, spare_cores
 
 USUAL_RUNS = 32
 _MOST_ELEMENTS = 350e6  # of activations, over all runs
+_BYTES_PER_ELEMENT = 16  # of the quantized tensors, that a run holds
 _LABEL = "Weighing each layer's error"
 R = TypeVar("R")
 
@@ -72,8 +73,11 @@ def probe_runs(
     return list(runs[: max(4, min(most, int(_MOST_ELEMENTS / max(size, 1)) // 2 * 2))])
 
 
-def gradient_workers(shapes: Mapping[str, Shape], edges: Sequence[Edge], device: str) -> int:
-    return worker_count(20 * element_count(shapes, {edge.tensor for edge in edges}), device)
+def gradient_workers(
+    graph: Graph, shapes: Mapping[str, Shape], edges: Sequence[Edge], device: str
+) -> int:
+    elements = element_count(shapes, {edge.tensor for edge in edges})
+    return worker_count(_BYTES_PER_ELEMENT * elements, device, beside=constant_bytes(graph))
 
 
 def map_gradients(
@@ -94,7 +98,7 @@ def map_gradients(
     The slopes of the tensors in `thinning` are thinned as they are made, which saves their memory.
     What is `wanted` of the forward pass is observed on the way, so that it need not run again.
     """
-    workers = gradient_workers(shapes, edges, device)
+    workers = gradient_workers(graph, shapes, edges, device)
     routes, done = find_routes(runnable_part(graph), samples, runs, device), 0
 
     def prepare(route: Route, exact: bool) -> _Pass:
@@ -103,7 +107,8 @@ def map_gradients(
         observer = Observer(extended, wanted or Wanted(tensors=()), samples.count)
         present = [edge for edge in edges if edge.node in nodes]
         backward = _Backward(extended, shapes, weights, present, exact, thinning)
-        return _Pass(backward, observer, Session(extended, device, fuse=True, workers=workers))
+        session = Session(extended, device, fuse=True, workers=workers, runs=len(route.runs))
+        return _Pass(backward, observer, session)
 
     def work(job: tuple[int, Feed]) -> R:
         position, feed = job

@@ -76,9 +76,9 @@ class Reference:
         watch, self.peaks = PeakWatch(graph, watched), dict[str, float]()
         with blaming_the_model(samples[runs[0]]):
             if is_quantized:
-                session = simulation(graph.tidy(), device, workers)
+                session = simulation(graph.tidy(), device, workers, len(runs))
             else:
-                session = Session(graph.tidy(), device, fuse=True, workers=workers)
+                session = Session(graph.tidy(), device, fuse=True, workers=workers, runs=len(runs))
 
         def run(feed: Feed) -> tuple[list[Array], dict[str, float]]:
             with blaming_the_model(feed):

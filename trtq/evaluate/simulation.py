@@ -15,10 +15,10 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtq.formats import FP8, INT4
-from trtq.graph.constants import cast, derive, is_constant
+from trtq.graph.constants import LazyConstant, cast, derive, is_constant
 from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph, op_of
-from trtq.graph.operators import MOVES
+from trtq.graph.operators import LAYER_OPS, MOVES
 from trtq.graph.quantizers import Quantizer, ScaleLayout, wrong_length
 from trtq.graph.types import infer_types
 from trtq.ort.session import Session
@@ -28,17 +28,17 @@ from trtq.signature import Array
 _NEVER_ROUND = MOVES | {"Constant", "DequantizeLinear", "Concat", "Relu", "MaxPool"}
 
 
-def simulation(graph: Graph, device: str, workers: int = 1) -> Session:
+def simulation(graph: Graph, device: str, workers: int = 1, runs: int | None = None) -> Session:
     """Takes `graph` over. Its tensors must have their types."""
     _dequantize_weights(graph)  # not in bodies, where they would have to go into the message
     _make_literal(graph)
-    return Session(graph, device, workers=workers)
+    return Session(graph, device, workers=workers, runs=runs)
 
 
 def _make_literal(graph: Graph) -> int:
     """Returns the number of changes."""
     changes = _round_fp16_results(graph)
-    changes += _divide_in_fp32(graph) + _clip_in_fp32(graph)
+    changes += _divide_in_fp32(graph) + _compute_in_fp32(graph)
     graph.tidy()
     return changes + rewrite_bodies(graph, _make_body_literal)
 
@@ -105,10 +105,15 @@ def _divide_in_fp32(graph: Graph) -> int:
     return len(in_fp16)
 
 
-def _clip_in_fp32(graph: Graph) -> int:
-    """The result is the same, and ONNX Runtime's FP16 kernel takes as long as a convolution."""
-    clips = [node for node in graph.nodes if op_of(node) == "Clip"]
-    in_fp16 = [node for node in clips if node.outputs[0].dtype == np.float16]
+def _compute_in_fp32(graph: Graph) -> int:
+    """The result is the same. ONNX Runtime's FP16 Clip takes as long as a convolution, and it would
+    widen a layer's weight again on each run."""
+
+    def is_slow(node: gs.Node) -> bool:
+        has_weight = any(isinstance(tensor, LazyConstant) for tensor in node.inputs)
+        return op_of(node) == "Clip" or (op_of(node) in LAYER_OPS and has_weight)
+
+    in_fp16 = [n for n in graph.nodes if is_slow(n) and n.outputs[0].dtype == np.float16]
     for node in in_fp16:
         for slot, tensor in enumerate(node.inputs):
             if tensor.name:

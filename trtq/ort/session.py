@@ -20,11 +20,13 @@ from trtq.graph.writer import PRIME_PERIOD, Writer
 from trtq.ort.bfloat16 import compute_bf16_in_fp32, is_bf16_array
 from trtq.ort.runtime import element_type, open_session, run_session
 from trtq.ort.supplied import PythonOperator, function_for
-from trtq.signature import Feed
-from trtq.threads import core_count
+from trtq.signature import Array, Feed
+from trtq.threads import core_count, each_layer
 
 # Larger weights are lent to ONNX Runtime, which then cannot repack them.
 _COPY_LIMIT_BYTES = 1 << 29
+_LARGE_BYTES = 1 << 19
+_RUNS_TO_REPACK = 20  # copying and packing a matrix once costs as much as packing it in so many
 _SEGMENT_NODES = 2000
 _IN_FLIGHT_BYTES = 5 << 27
 
@@ -38,7 +40,7 @@ class Runner(Protocol):
 class Session:
     """Runs `graph`, which it takes over. `workers` threads may call it at once.
 
-    `once` skips the preparation that only pays over many runs.
+    `once` skips all preparation that only pays over many runs, and a small number of `runs` some.
     """
 
     def __init__(
@@ -49,15 +51,16 @@ class Session:
         fuse: bool = False,
         workers: int = 1,
         once: bool = False,
+        runs: int | None = None,
     ) -> None:
         _fix_random_numbers(graph)
         compute_bf16_in_fp32(graph)
         graph = nested(graph)
         graph.outputs = list({tensor.name: tensor for tensor in graph.outputs}.values())
-        size = sum(bytes_of(t) for t in graph.all_tensors().values() if is_constant(t))
-        lend = device == "cpu" and (once or size > _COPY_LIMIT_BYTES)
+        lend = device == "cpu" and (once or constant_bytes(graph) > _COPY_LIMIT_BYTES)
         if lend:
             _widen_while_running(graph)
+        as_they_are = _not_worth_copying(graph, runs) if device == "cpu" else set()
         self._names = [tensor.name for tensor in graph.outputs]
         self._inputs = [tensor.name for tensor in graph.inputs]
         self._lent: Feed = {}
@@ -72,21 +75,15 @@ class Session:
             model, weights = to_proto(part, can_be_lent)
             for value in model.graph.output:
                 value.ClearField("type")  # a declared shape may be stale
-            arrays = {
-                name: self._lent[name]
-                if name in self._lent
-                else np.ascontiguousarray(weight.values)
-                for name, weight in weights.items()
-            }
-            if lend:
-                declare_as_inputs(model, weights)
-                self._lent |= arrays
-            else:
-                for weight in weights.values():
-                    declare_as_external(model, weight, location="memory")
+            arrays = dict(zip(weights, each_layer(self._values, weights.values()), strict=True))
+            lent = {name: each for name, each in weights.items() if lend or name in as_they_are}
+            declare_as_inputs(model, lent)
+            self._lent |= {name: arrays.pop(name) for name in lent}
+            for name in arrays:
+                declare_as_external(model, weights[name], location="memory")
             session = open_session(
                 model,
-                None if lend else arrays,
+                arrays,
                 device=device,
                 fuse=fuse,
                 threads=threads,
@@ -100,6 +97,10 @@ class Session:
                 _run, session, reads, [t.name for t in part.outputs], self._lent
             )
             self._stages.append(_Stage(run, later))
+
+    def _values(self, weight: gs.Constant) -> Array:
+        is_lent = weight.name in self._lent
+        return self._lent[weight.name] if is_lent else np.ascontiguousarray(weight.values)
 
     def __call__(self, feed: Feed) -> Feed:
         values, wanted = {name: feed[name] for name in self._inputs}, set(self._names)
@@ -151,10 +152,28 @@ def _segments(graph: Graph) -> list[Graph]:
     return parts[::-1]
 
 
-def worker_count(bytes_per_run: int, device: str = "cpu") -> int:
-    """How many runs to have under way: one per core scales best, where memory allows."""
+def constant_bytes(graph: Graph) -> int:
+    return sum(bytes_of(t) for t in graph.all_tensors().values() if is_constant(t))
+
+
+def worker_count(bytes_per_run: int, device: str = "cpu", *, beside: int = 0) -> int:
+    """How many runs to have under way: one per core scales best, where memory allows. A model
+    with many bytes of weights `beside` its runs needs a large machine, and is allowed more."""
     most = core_count() if device == "cpu" else 2
-    return max(1, min(most, _IN_FLIGHT_BYTES // max(bytes_per_run, 1)))
+    allowed = min(max(_IN_FLIGHT_BYTES, 4 * beside), 2 * _IN_FLIGHT_BYTES)
+    return max(1, min(most, allowed // max(bytes_per_run, 1)))
+
+
+def _not_worth_copying(graph: Graph, runs: int | None) -> set[str]:
+    """The large weights that are embeddings, or matrices of which there are only a few `runs`."""
+    are_few = runs is not None and runs < _RUNS_TO_REPACK
+    readers = {"Gather", "MatMul", "Gemm"} if are_few else {"Gather"}
+    return {
+        name
+        for name, tensor in graph.all_tensors().items()
+        if is_constant(tensor) and bytes_of(tensor) >= _LARGE_BYTES
+        if readers.issuperset(map(op_of, tensor.outputs))
+    }
 
 
 def _widen_while_running(graph: Graph) -> None:

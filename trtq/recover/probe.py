@@ -15,13 +15,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtq.calibration.collect import ChannelStats, Observations, Wanted, by_channel, collect
-from trtq.evaluate.gradient import USUAL_RUNS, Gradients, Thinning, map_gradients, probe_runs
+from trtq.evaluate.gradient import (
+    USUAL_RUNS,
+    Gradients,
+    Thinning,
+    gradient_workers,
+    map_gradients,
+    probe_runs,
+)
 from trtq.graph.ir import Graph
 from trtq.plan.placement import Edge
 from trtq.recover.tables import GrowingTable
 from trtq.samples.store import Samples
 from trtq.signature import Array, Shape
-from trtq.threads import each_layer
+from trtq.threads import ForEach, each_layer, spare_cores
 
 _MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
@@ -76,9 +83,11 @@ def run_probe(
         thinning=thinning,
         wanted=wanted,
     )
-    with contextlib.closing(probed):
+    # Tabulating keeps up with two workers in this thread alone.
+    workers = min(gradient_workers(graph, shapes, edges, device), 2)
+    with contextlib.closing(probed), spare_cores(workers) as for_each:
         for run in probed if edges else ():
-            sums.add(run)
+            sums.add(run, for_each)
             del run  # or it would stay in memory beside the next
             may_stop = sums.runs >= USUAL_RUNS and sums.runs % 2 == 0  # with equal halves
             if may_stop and _effective_runs(sums.noises()) >= _ENOUGH_EFFECTIVE_RUNS:
@@ -118,7 +127,7 @@ class _Sums:
         found.values, found.slopes = {}, {}
         return _Run(found, pairs)
 
-    def add(self, run: _Run) -> None:
+    def add(self, run: _Run, for_each: ForEach) -> None:
         probe, found, half = self._probe, run.gradients, self.runs % 2
         channels = found.observed.halves[half]
 
@@ -131,8 +140,7 @@ class _Sums:
 
         for name in run.pairs:
             self._means.setdefault(name, []).append(channels[name].mean.astype(np.float32))
-        for _ in each_layer(tabulate, list(run.pairs)):
-            pass
+        for_each(tabulate, list(run.pairs))
         with np.errstate(all="ignore"):
             _add_to(probe.squares, {name: rows.sum(0) for name, rows in found.squares.items()})
             _add_to(probe.coherent, {name: (rows**2).sum(0) for name, rows in found.sums.items()})
