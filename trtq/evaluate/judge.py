@@ -10,6 +10,7 @@ from trtq.calibration.collect import ADVICE
 from trtq.calibration.peaks import KnownPeaks
 from trtq.errors import InputError
 from trtq.evaluate.agreement import AgreementTally, Task
+from trtq.evaluate.checkpoints import Checkpoints, Resumption
 from trtq.evaluate.judged import find_judged_tensors, force
 from trtq.evaluate.reference import Expected, Reference
 from trtq.evaluate.scoring import Scores
@@ -28,6 +29,7 @@ from trtq.samples.store import Samples
 from trtq.signature import Feed, Shape
 from trtq.threads import in_order
 
+_AFRESH = Resumption(restored={}, kept={})
 _BYTES_PER_ELEMENT = 16  # of the largest tensor: a run holds about four such tensors at once
 
 
@@ -73,6 +75,7 @@ class Judge:
         largest = max(map(math.prod, shapes.values()), default=0)
         self._workers = worker_count(_BYTES_PER_ELEMENT * largest, self.device)
         self._reference = self._run_reference(graph, criteria, watched)
+        self._checkpoints = Checkpoints(len(runs), shapes)
         self.peaks = KnownPeaks(runs, self._reference.peaks) if self._reference.peaks else None
         try:
             scores = Scores(self._judged(self.tensors.judged), self._reference.parts)
@@ -91,9 +94,13 @@ class Judge:
 
     def __exit__(self, *_: object) -> None:
         self._reference.close()
+        self._checkpoints.close()
 
-    def simulate(self, candidate: Graph, label: str = "Measuring accuracy") -> Accuracy:
-        """Run a Q/DQ graph with every node meaning just what it says."""
+    def simulate(
+        self, candidate: Graph, label: str = "Measuring accuracy", *, resume: bool = False
+    ) -> Accuracy:
+        """Run a Q/DQ graph with every node meaning just what it says. Candidates that `resume`
+        skip what they have in common with earlier ones."""
         graph = nested(candidate).clone()
         force(graph, self.tensors)
         known = graph.all_tensors()
@@ -102,9 +109,13 @@ class Judge:
         wanted = [*judged, *(self.task.outputs if self.task and not is_forced else ())]
         wanted += self._samples.stream.pairs if self._samples.stream else ()
         graph.outputs = [known[name] for name in wanted]
-        session = simulation(graph.tidy(), self.device, self._workers)
+        graph.tidy()
+        runs = self._runs[-1] + 1 if self._samples.stream else len(self._runs)
+        can_resume = resume and not self._samples.stream  # whose inputs depend on the candidate
+        resumption = self._checkpoints.resume(graph) if can_resume else _AFRESH
+        session = simulation(graph, self.device, self._workers, runs)
         task = None if is_forced else self.task
-        accuracy = self._measure(session, judged, task, label, self._workers)
+        accuracy = self._measure(session, judged, task, label, self._workers, resumption)
         if self.task and is_forced:  # in the task's terms, the model's own decisions count
             session = simulation(ending_at(candidate, self._outputs), self.device, self._workers)
             accuracy = self._with_own_decisions(accuracy, session, self.task)
@@ -174,23 +185,33 @@ class Judge:
     def _expected_outputs(self) -> Iterator[Feed]:
         return ({name: each.values[name] for name in self._outputs} for each in self._reference)
 
-    def _results(self, runner: Runner, label: str, workers: int) -> Iterator[tuple[Expected, Feed]]:
-        def run(job: tuple[Feed, Expected]) -> tuple[Expected, Feed]:
-            feed, expected = job
+    def _results(
+        self, runner: Runner, label: str, workers: int, resumption: Resumption = _AFRESH
+    ) -> Iterator[tuple[Expected, Feed]]:
+        def run(job: tuple[int, Feed, Expected]) -> tuple[Expected, Feed]:
+            run, feed, expected = job
             decisions = {name: expected.values[name] for name in self.tensors.forced}
-            return expected, runner(feed | decisions)
+            results = runner(feed | decisions | self._checkpoints.restore(resumption, run))
+            self._checkpoints.keep(resumption, run, results)
+            return expected, results
 
         if self._samples.stream:
             outputs = stream_through(runner, self._samples, self._runs)
             return track(zip(self._reference, outputs, strict=True), label, len(self._runs), ADVICE)
-        jobs = zip(self._samples.feeds(self._runs), self._reference, strict=True)
+        jobs = zip(self._runs, self._samples.feeds(self._runs), self._reference, strict=True)
         return track(in_order(run, jobs, workers), label, len(self._runs), ADVICE)
 
     def _measure(
-        self, runner: Runner, judged: Sequence[str], task: Task | None, label: str, workers: int
+        self,
+        runner: Runner,
+        judged: Sequence[str],
+        task: Task | None,
+        label: str,
+        workers: int,
+        resumption: Resumption = _AFRESH,
     ) -> Accuracy:
         scores, agreement = Scores(judged, self._reference.parts), AgreementTally(task)
-        results = self._results(runner, label, workers)
+        results = self._results(runner, label, workers, resumption)
         for run, (expected, got) in zip(self._runs, results, strict=True):
             scores.add(expected, got, self._samples.names_in(run))
             agreement.add(expected.values, got)

@@ -43,7 +43,7 @@ def simulating_guard(
         return lower(graph, complete(graph, plan, target))
 
     def measure(plan: Plan, label: str) -> Accuracy:
-        return judge.simulate(lowered(plan), label)
+        return judge.simulate(lowered(plan), label, resume=True)
 
     def fp16_nodes(plan: Plan) -> list[str]:
         narrow = complete(graph, plan, target).fp16
