@@ -120,6 +120,19 @@ def test_a_poorer_result_is_spared_a_layer_for_a_smaller_gain(start_db, gain_db,
     assert each.spare(each.measure(plan), 0).plan.layers["stem"].spared == is_spared
 
 
+@pytest.mark.parametrize(("unpredicted", "is_tried"), [(0.0, False), (0.01, True)])
+def test_sparing_is_not_tried_if_it_could_not_gain_enough(unpredicted, is_tried):
+    plan, measured = plan_of(stem=(10, 0.0005), body=(1000, 0.01)), []
+
+    def noise(plan):
+        measured.append(plan)
+        return noise_of(plan) + unpredicted * ("stem" in plan.quantized_layers)
+
+    each = guard(noise=noise)
+    assert each.spare(each.measure(plan), 0).plan.layers["stem"].spared == is_tried
+    assert len(measured) == 1 + is_tried
+
+
 @pytest.mark.parametrize(("peak", "amax"), [(2.0, 2.0), (2.9, 3.0)])
 def test_ranges_are_widened_only_if_the_judged_samples_are_clipped(peak, amax):
     def noise(plan):

@@ -296,8 +296,21 @@ def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) ->
     harmful = search.cheap_and_harmful(plan, other_noise, costs)
     costless = search.without_work(plan, harmful)
     least_gain_db = NOISE_DB if start.sqnr_db < _POOR_DB else search.WORTHWHILE_DB
-    trials = [_Trial(harmful, least_gain_db)] if harmful != costless else []
-    return [*trials, _Trial(costless, least_gain_db=0.0)] if costless else trials
+    trials = []
+    if harmful != costless and _may_gain(start, harmful, other_noise, least_gain_db):
+        trials.append(_Trial(harmful, least_gain_db))
+    if costless:
+        trials.append(_Trial(costless, least_gain_db=0.0))
+    return trials
+
+
+def _may_gain(start: Measured, layers: list[str], other_noise: float, gain_db: float) -> bool:
+    """Whether sparing `layers` would gain that much at best: if they cause twice what is predicted
+    of them, and all the noise that nothing predicted."""
+    noises = {name: start.plan.layers[name].noise or 0.0 for name in start.plan.quantized_layers}
+    measured, predicted = 10 ** (-start.sqnr_db / 10), sum(noises.values()) + other_noise
+    left = min(predicted, measured) * (1 - 2 * sum(noises[name] for name in layers) / predicted)
+    return left <= measured * 10 ** (-gain_db / 10)
 
 
 def _widened(plan: Plan, nodes: Collection[str]) -> Plan:
