@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import gc
 import logging
 import os
+import platform
 import re
 import signal
 import sys
@@ -22,6 +24,7 @@ from trtq.version import __version__
 
 log = logging.getLogger("trtq")
 
+_M_ARENA_MAX = -8  # of malloc.h
 _EXHAUSTED = {
     **dict.fromkeys(
         (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -35,6 +38,7 @@ _EXHAUSTED = {
 def main(argv: Sequence[str] | None = None) -> int:
     # trtq has threads of its own on every core, which numpy's would spin against.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _share_one_heap()
     gc.set_threshold(50_000)  # a large graph is millions of small objects, and little garbage
     verbose, words = False, sys.argv[1:] if argv is None else argv
     try:
@@ -61,6 +65,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         return _fail(error, verbose, words)
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap, and what is freed in one serves no other."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _fail(error: Exception, verbose: bool, words: Sequence[str]) -> int:
