@@ -51,6 +51,21 @@ def test_rounding_gives_the_codes_of_the_papers_algorithm(format):
     assert (codes != format.nearest_codes(weights / steps)).mean() > 0.05
 
 
+@pytest.mark.parametrize("width", [1, 9, 96, 97, 400])
+def test_the_factors_give_back_a_covariance_of_few_rows_and_very_uneven_inputs(width):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((2, 5, width)) * 10.0 ** rng.uniform(-8, 0, width)
+    rows[:, :, 3::7] = 0
+    covariances = (rows.swapaxes(1, 2) @ rows).astype(np.float32)
+    order, matrix, uncancelled = gptq.feedback_of(covariances.copy(), 5)
+    assert np.array_equal(matrix, np.tril(matrix))
+    product = matrix.swapaxes(1, 2) @ (uncancelled[:, order, None] * matrix)
+    spreads = np.sqrt(np.einsum("gii->gi", product))
+    error = (product - covariances[:, order][:, :, order]) / spreads[:, None] / spreads[:, :, None]
+    assert np.abs(error * (1 - np.eye(width))).max() < 1e-4
+    assert (np.einsum("gii->gi", error) > 0.04).all()  # the damping
+
+
 def layer_of(op, weight, **attrs):
     inputs = [gs.Variable("x"), gs.Constant("w", weight)]
     return Weighted(gs.Node(op, "layer", attrs, inputs, [gs.Variable("y")]), 1)

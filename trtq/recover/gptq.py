@@ -20,6 +20,7 @@ _DAMPING = 0.05  # of each input's variance, added to it
 _SHRINKAGE = 0.6
 _MOST_OWED = 4  # of the format's largest steps
 _BLOCK = 64  # inputs, whose debts to all earlier ones are one matrix product
+_COLUMNS = 96
 
 
 class Feedback(NamedTuple):
@@ -35,15 +36,29 @@ def feedback_of(covariances: Array, rows: int) -> Feedback:
     typical = np.maximum(np.median(variances, axis=1), 1e-3 * variances.mean(1))[:, None]
     ridge = _DAMPING * variances + _SHRINKAGE * len(order) / rows * typical + 1e-30
     backwards = order[::-1]
-    damped = covariances.take(backwards, 1).take(backwards, 2).astype(np.float64)
-    np.einsum("gii->gi", damped)[...] += ridge[:, backwards]
+    factor = covariances.take(backwards, 1).take(backwards, 2).astype(np.float32, copy=False)
     del covariances
-    factor = np.linalg.cholesky(damped)[:, ::-1, ::-1]
-    del damped
-    diagonal = np.einsum("gii->gi", factor).copy()
-    factor /= diagonal[:, None]
-    matrix = np.ascontiguousarray(factor.swapaxes(1, 2), np.float32)
+    np.einsum("gii->gi", factor)[...] += ridge[:, backwards]
+    _cholesky_in_place(factor)
+    factor = factor[:, ::-1, ::-1]
+    diagonal = np.einsum("gii->gi", factor).astype(np.float64)
+    matrix = np.ascontiguousarray(factor.swapaxes(1, 2))
+    matrix /= diagonal[:, :, None].astype(np.float32)
     return Feedback(order, matrix, np.square(diagonal[:, np.argsort(order)]))
+
+
+def _cholesky_in_place(matrices: Array) -> None:
+    """A few columns at a time. NumPy's own makes three copies of the whole, in FP64, and with the
+    damping FP32 is enough."""
+    for start in range(0, matrices.shape[1], _COLUMNS):
+        columns, done = slice(start, start + _COLUMNS), matrices[:, start:, :start]
+        panel = matrices[:, start:, columns] - done @ done[:, :_COLUMNS].swapaxes(1, 2)
+        corner = np.linalg.cholesky(panel[:, :_COLUMNS])
+        matrices[:, :start, columns] = 0
+        matrices[:, columns, columns] = corner
+        if panel.shape[1] > _COLUMNS:
+            below = panel[:, _COLUMNS:] @ np.linalg.inv(corner).swapaxes(1, 2)
+            matrices[:, columns.stop :, columns] = below
 
 
 def compensated(weights: Array, steps: Array, feedback: Feedback, format: Format) -> Array:
