@@ -106,7 +106,11 @@ def map_gradients(
         extended.outputs = []
         observer = Observer(extended, wanted or Wanted(tensors=()), samples.count)
         present = [edge for edge in edges if edge.node in nodes]
-        backward = _Backward(extended, shapes, weights, present, exact, thinning)
+        try:
+            backward = _Backward(extended, shapes, weights, present, exact, thinning)
+        except Exception:  # the derivative rules are only for a graph that runs
+            _require_forward_pass(graph, samples[route.runs[0]], device)
+            raise
         session = Session(extended, device, fuse=True, workers=workers, runs=len(route.runs))
         return _Pass(backward, observer, session)
 
