@@ -35,7 +35,7 @@ _WIDEST_PATCH = 1200  # of an INT8 convolution: gathering wider ones costs more 
 _ALL_NOISE_IS_WORTH = 2e12  # multiply-accumulates, which is about twenty seconds
 _WORK_OF_A_STEP = 2e6  # in the same unit: Python's time for one input
 _WORK_OF_A_WEIGHT = 4e3
-_WORTHWHILE = 0.8  # of the noise with the nearest codes
+_WORTHWHILE = 0.95  # of the noise with the nearest codes
 _WEIGHTS_AT_ONCE = 1 << 22  # which bounds the memory
 
 
