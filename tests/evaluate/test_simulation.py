@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.nets import Net
+from tests.nets import Net, info
 from trtq.evaluate.simulation import simulation
 from trtq.graph.source import open_model
 from trtq.normalize.load import load_as_is
@@ -45,3 +45,27 @@ def test_a_clip_reads_and_gives_fp16(low, high):
     bounds = (None if each is None else np.float16(each) for each in (low, high))
     expected = np.clip(net.data["x"] * np.float16(1.1), *bounds) * np.float16(1.3)
     np.testing.assert_array_equal(simulated(net, output), expected)
+
+
+def test_a_large_weight_that_only_bodies_read():
+    net = half_net()
+    codes = net.rng.integers(-128, 128, (160, 160), np.int8)
+    weight = net.op("DequantizeLinear", net.const(codes, np.int8), 0.25, net.const(0, np.int8))
+    x, branches = net.input(shape=(160, 160), data=np.eye(160, dtype=np.float16)), {}
+    for side in "then_branch", "else_branch":
+        body = net.child()
+        branches[side] = body.graph([info(body.op("MatMul", x, weight), (160, 160), np.float16)])
+    output = net.op("If", net.input("flag", (1,), np.array([True])), **branches)
+    np.testing.assert_array_equal(simulated(net, output), codes / 4)
+
+
+def test_a_large_scale_that_only_bodies_read():
+    net = half_net()
+    scale, zero = net.const(np.full(2048, 0.5)), net.const(np.zeros(2048), np.int8)
+    x, branches = net.input(shape=(1, 2048), data=np.full((1, 2048), 3.1, np.float16)), {}
+    for side in "then_branch", "else_branch":
+        body = net.child()
+        codes = body.op("QuantizeLinear", x, scale, zero, axis=1)
+        branches[side] = body.graph([info(codes, (1, 2048), np.int8)])
+    output = net.op("If", net.input("flag", (1,), np.array([True])), **branches)
+    np.testing.assert_array_equal(simulated(net, output), np.full((1, 2048), 6))

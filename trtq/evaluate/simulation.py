@@ -35,17 +35,17 @@ def simulation(graph: Graph, device: str, workers: int = 1, runs: int | None = N
     return Session(graph, device, workers=workers, runs=runs)
 
 
-def _make_literal(graph: Graph) -> int:
+def _make_literal(graph: Graph, *, is_body: bool = False) -> int:
     """Returns the number of changes."""
     changes = _round_fp16_results(graph)
-    changes += _divide_in_fp32(graph) + _compute_in_fp32(graph)
+    changes += _divide_in_fp32(graph) + _compute_in_fp32(graph, layers=not is_body)
     graph.tidy()
     return changes + rewrite_bodies(graph, _make_body_literal)
 
 
 def _make_body_literal(body: Graph) -> int:
     infer_types(body)
-    return _make_literal(body)
+    return _make_literal(body, is_body=True)
 
 
 def _dequantize_weights(graph: Graph) -> None:
@@ -105,13 +105,14 @@ def _divide_in_fp32(graph: Graph) -> int:
     return len(in_fp16)
 
 
-def _compute_in_fp32(graph: Graph) -> int:
+def _compute_in_fp32(graph: Graph, *, layers: bool) -> int:
     """The result is the same. ONNX Runtime's FP16 Clip takes as long as a convolution, and it would
-    widen a layer's weight again on each run."""
+    widen a layer's weight again on each run. A body's `layers` are left, as their wide weights
+    would have to go into the message."""
 
     def is_slow(node: gs.Node) -> bool:
         has_weight = any(isinstance(tensor, LazyConstant) for tensor in node.inputs)
-        return op_of(node) == "Clip" or (op_of(node) in LAYER_OPS and has_weight)
+        return op_of(node) == "Clip" or (layers and op_of(node) in LAYER_OPS and has_weight)
 
     in_fp16 = [n for n in graph.nodes if is_slow(n) and n.outputs[0].dtype == np.float16]
     for node in in_fp16:

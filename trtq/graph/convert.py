@@ -209,7 +209,18 @@ def rewrite_bodies(graph: Graph, rewrite: Callable[[Graph], int]) -> int:
                 fields = body.node, body.name, attribute.g.input, attribute.g.output, own
                 node.attrs[key] = helper.make_attribute(key, helper.make_graph(*fields))
                 total += changes
+                _release_unread_constants(node)
     return total
+
+
+def _release_unread_constants(node: gs.Node) -> None:
+    """A rewritten body may have its own copy of one. ONNX Runtime refuses an unread weight."""
+    read = {name for body in bodies(node) for name in protos.captured_names(body)}
+    count = len(node.inputs) - len(node.attrs[CAPTURES])
+    captured = zip(node.attrs[CAPTURES], node.inputs[count:], strict=True)
+    kept = {name: tensor for name, tensor in captured if name in read or not is_constant(tensor)}
+    node.inputs = [*node.inputs[:count], *kept.values()]
+    node.attrs[CAPTURES] = tuple(kept)
 
 
 def declare_as_inputs(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> None:
