@@ -13,6 +13,7 @@ one run. With --accuracy each result is also scored on the evaluation arrays, an
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import sys
@@ -155,6 +156,7 @@ def main() -> None:
     if not models or not present.issuperset(models):
         has = ", ".join(sorted(present)) or "no models"
         parser.error(f"{arguments.lab} has {has}. scripts/reference/setup makes them.")
+    compileall.compile_dir(HERE.parents[1] / "trtq", quiet=1)  # as pip did for the rivals
     results = []
     for model in models:
         with tempfile.TemporaryDirectory() as scratch:
