@@ -12,14 +12,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from trtq.graph.constants import LazyConstant, bytes_of, is_constant
+from trtq.graph.constants import bytes_of, is_constant
 from trtq.graph.convert import can_be_lent, declare_as_external, declare_as_inputs, nested, to_proto
-from trtq.graph.ir import Graph, op_of, reroute
+from trtq.graph.ir import Graph, op_of
 from trtq.graph.protos import onnx_type
 from trtq.graph.writer import PRIME_PERIOD, Writer
 from trtq.ort.bfloat16 import compute_bf16_in_fp32, is_bf16_array
 from trtq.ort.runtime import element_type, open_session, run_session
 from trtq.ort.supplied import PythonOperator, function_for
+from trtq.ort.widening import widen_while_running
 from trtq.signature import Array, Feed
 from trtq.threads import core_count, each_layer
 
@@ -59,7 +60,7 @@ class Session:
         graph.outputs = list({tensor.name: tensor for tensor in graph.outputs}.values())
         lend = device == "cpu" and (once or constant_bytes(graph) > _COPY_LIMIT_BYTES)
         if lend:
-            _widen_while_running(graph)
+            widen_while_running(graph)
         as_they_are = _not_worth_copying(graph, runs) if device == "cpu" else set()
         self._names = [tensor.name for tensor in graph.outputs]
         self._inputs = [tensor.name for tensor in graph.inputs]
@@ -174,17 +175,6 @@ def _not_worth_copying(graph: Graph, runs: int | None) -> set[str]:
         if is_constant(tensor) and bytes_of(tensor) >= _LARGE_BYTES
         if readers.issuperset(map(op_of, tensor.outputs))
     }
-
-
-def _widen_while_running(graph: Graph) -> None:
-    """Hold FP16 and BF16 weights as they are, and cast each just before it is used."""
-    for tensor in list(graph.all_tensors().values()):
-        if isinstance(tensor, LazyConstant) and tensor.narrow is not None:
-            narrow = tensor.narrow.copy()
-            narrow.name = graph.fresh(narrow.name)
-            wide = graph.add("Cast", [narrow], tensor.name, to=TensorProto.FLOAT)
-            reroute(tensor, wide, list(tensor.outputs))
-    graph.tidy()
 
 
 def _fix_random_numbers(graph: Graph) -> None:
