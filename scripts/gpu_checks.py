@@ -17,20 +17,20 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import trtq
+from trtq.engine.tensorrt import compat, cuda
+from trtq.engine.tensorrt.doctor import find_trtexec
+from trtq.engine.tensorrt.implicit.batches import BatchStream
+from trtq.engine.tensorrt.run.cuda_memory import Buffer, Gpu
+from trtq.graph.signature import Array, Feed
 from trtq.graph.source import open_model
 from trtq.options import DataOptions
-from trtq.releases.formats import SUPPORT
+from trtq.options.shapes import format_shapes
 from trtq.report.tuning import tuning_rows
 from trtq.results import Outcome
 from trtq.samples.loading import open_samples
-from trtq.shapes import format_shapes
-from trtq.signature import Array, Feed
 from trtq.store.report_file import read_report, report_beside
 from trtq.store.table import read_table
-from trtq.tensorrt import compat, cuda
-from trtq.tensorrt.doctor import find_trtexec
-from trtq.tensorrt.implicit.batches import BatchStream
-from trtq.tensorrt.run.cuda_memory import Buffer, Gpu
+from trtq.targets.format_support import SUPPORT
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 MODEL, IMAGES = EXAMPLES / "unet.onnx", EXAMPLES / "images"

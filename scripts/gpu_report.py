@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trtq.engine.tensorrt import compat, wheels
+from trtq.engine.tensorrt.child import ChildDied, Send, call_in_child
+from trtq.engine.tensorrt.doctor import diagnose
 from trtq.errors import TrtqError
-from trtq.tensorrt import compat, wheels
-from trtq.tensorrt.child import ChildDied, Send, call_in_child
-from trtq.tensorrt.doctor import diagnose
 from trtq.version import __version__
 
 # Each title, and its function in gpu_checks.py.

@@ -21,7 +21,7 @@ from typing import Any
 import onnx
 
 import trtq
-from trtq.files import check_outputs, temporary_folder, write_whole
+from trtq.system.files import check_outputs, temporary_folder, write_whole
 
 USUAL = ("fp32", "fp16", "int8")
 FORMATS = ("int8", "fp8", "int4")

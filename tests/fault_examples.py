@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from trtq.releases.faults import Fault
+from trtq.targets.faults import Fault
 
 
 class Example(NamedTuple):

@@ -1,6 +1,7 @@
 """Imports go one way, names mean one thing, and importing is cheap."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from collections import Counter
@@ -10,18 +11,19 @@ from pathlib import Path
 import trtq
 
 ROOT = Path(trtq.__file__).parent
-# Each package or top-level module may import those before it.
+# Each package or top-level module may import those before it, and so may those inside one.
 ORDER = """
-    version disjoint_sets errors signature interface shapes files threads progress releases targets
-    formats option_types options keywords results
-    samples graph ort normalize plan checks calibration lower requantize evaluate recover
-    store report tensorrt sources commands api cli __main__
+    version errors system targets graph options results samples ort plan
+    passes.normalize passes.checks passes.lower passes.requantize
+    accuracy.calibration accuracy.tasks accuracy.evaluate accuracy.recover accuracy.guard
+    store pipeline engine report commands api cli __main__
 """.split()  # noqa: SIM905
 GPU_LIBRARIES = {"tensorrt", "tensorrt_rtx", "pycuda", "cuda"}
 
 
 def rank(module):
-    return ORDER.index(module.removeprefix("trtq.").split(".")[0])
+    name = module.removeprefix("trtq.") + "."
+    return next(place for place, each in enumerate(ORDER) if name.startswith(f"{each}."))
 
 
 def imports(path):
@@ -35,7 +37,7 @@ def imports(path):
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): list(imports(path))
     for path in ROOT.rglob("*.py")
-    if path != ROOT / "__init__.py"
+    if path.name != "__init__.py"
 }
 
 
@@ -50,7 +52,16 @@ def test_imports_go_one_way():
 
 
 def test_each_package_has_one_rank():
-    assert sorted(ORDER) == sorted({module.split(".")[0] for module in MODULES})
+    assert set(map(rank, MODULES)) == set(range(len(ORDER)))
+
+
+def test_no_modules_import_each_other():
+    needs = {
+        module: {each for name in names for each in (name, name.rpartition(".")[0])}
+        for module, names in MODULES.items()
+    }
+    order = graphlib.TopologicalSorter({f"trtq.{name}": each for name, each in needs.items()})
+    assert "trtq.api" in order.static_order()
 
 
 def test_no_module_hides_a_public_name():
@@ -60,11 +71,11 @@ def test_no_module_hides_a_public_name():
 
 def test_only_the_tensorrt_package_imports_gpu_libraries():
     users = {
-        module.split(".")[0]
+        module
         for module, names in MODULES.items()
         if GPU_LIBRARIES & {name.split(".")[0] for name in names}
     }
-    assert users <= {"tensorrt"}
+    assert users and all(module.startswith("engine.tensorrt.") for module in users)
 
 
 def test_importing_loads_nothing_heavy():

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
         qdq_to_dq,
         quantize,
     )
+    from trtq.engine.tensorrt.implicit.calibrator import EntropyCalibrator
+    from trtq.engine.tensorrt.run.engine import Engine
     from trtq.options import BuildOptions, QuantizeOptions
     from trtq.results import CacheEntry, Comparison, Finding, Report, Timing
-    from trtq.tensorrt.implicit.calibrator import EntropyCalibrator
-    from trtq.tensorrt.run.engine import Engine
 
 # ONNX Runtime reads this once, as it loads. Child processes inherit it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -70,8 +70,8 @@ _HOMES = {
     "Finding": "results",
     "Report": "results",
     "Timing": "results",
-    "Engine": "tensorrt.run.engine",
-    "EntropyCalibrator": "tensorrt.implicit.calibrator",
+    "Engine": "engine.tensorrt.run.engine",
+    "EntropyCalibrator": "engine.tensorrt.implicit.calibrator",
 }
 
 

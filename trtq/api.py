@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_type_hints
 
 from trtq.errors import InputError
-from trtq.keywords import BenchKeywords, BuildKeywords, DataKeywords, PathLike, QuantizeKeywords
-from trtq.option_types import as_path
 from trtq.options import (
     BenchOptions,
     BuildOptions,
@@ -24,8 +22,16 @@ from trtq.options import (
     is_given,
     make_options,
 )
-from trtq.progress import log
+from trtq.options.keywords import (
+    BenchKeywords,
+    BuildKeywords,
+    DataKeywords,
+    PathLike,
+    QuantizeKeywords,
+)
 from trtq.results import CacheEntry, Comparison, Finding, Report, Timing
+from trtq.system.files import as_path
+from trtq.system.progress import log
 
 if TYPE_CHECKING:
     import onnx
@@ -195,7 +201,7 @@ def benchmark(*engines: PathLike, **keywords: Unpack[BenchKeywords]) -> list[Tim
         engines: their paths
     """
     chosen = make_options(BenchOptions, _merged("bench", None, keywords))
-    from trtq.tensorrt.run.bench import time_engines
+    from trtq.engine.tensorrt.run.bench import time_engines
 
     return time_engines([as_path(engine, "engine") for engine in engines], chosen)
 

@@ -1,5 +1,7 @@
 """The errors that are not bugs. Each names the file, input or node, the problem and the remedy."""
 
+import reprlib
+
 
 class TrtqError(Exception):
     """Base of every error that trtq raises on purpose."""
@@ -29,3 +31,11 @@ class BuildError(TrtqError):
     """TensorRT failed or crashed."""
 
     exit_code = 4
+
+
+def shown(value: object) -> str:
+    """Short, for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to write out thousands of digits
+        return "a number that large"

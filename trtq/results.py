@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from trtq.interface import Interface
-from trtq.signature import Declared, Profile
+from trtq.graph.interface import Interface
+from trtq.graph.signature import Declared, Profile
 from trtq.version import __version__
 
 REPORT_FORMAT = 1
 FLOAT_PRECISIONS = ("fp16", "fp32")  # any other precision of a layer or an engine is quantized
+_NODES_SHOWN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +100,18 @@ class Fallback:
     qdq_weights: bool = False
     fp32_scales: bool = False
     float_nodes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        changes = []
+        if self.qdq_weights:
+            changes.append("Q+DQ weights")
+        if self.fp32_scales:
+            changes.append("FP32 scales")
+        if self.float_nodes:
+            more = len(self.float_nodes) - _NODES_SHOWN
+            names = ", ".join(self.float_nodes[:_NODES_SHOWN])
+            changes.append(f"{names} and {more} more in float" if more > 0 else f"{names} in float")
+        return " and ".join(changes) or "the usual form"
 
 
 @dataclass(frozen=True, kw_only=True)

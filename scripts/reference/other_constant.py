@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 import sys
 
+from trtq.accuracy.guard import search
+from trtq.accuracy.recover import smoothing
 from trtq.cli.main import main
-from trtq.recover import search, smoothing
 
 CHANGES = {
     "No stop at 35 dB": (search, "GOOD_ENOUGH_DB", math.inf),

@@ -12,10 +12,10 @@ import trtq
 from tests.nets import small_cnn
 from trtq import options
 from trtq.cli.main import main
+from trtq.engine.tensorrt.run.engine_file import open_engine_file
 from trtq.report.page import render_page
 from trtq.report.terminal import format_summary
 from trtq.store.report_file import read_report
-from trtq.tensorrt.run.engine_file import open_engine_file
 
 
 def test_samples_with_no_precision_get_a_warning():

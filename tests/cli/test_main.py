@@ -159,7 +159,7 @@ def test_check_prints_its_findings_even_when_it_fails(severity, flags, code, mon
 def run_with(body, *argv, **settings):
     """Run the command in a process whose `api.build` has this body."""
     code = (
-        "import os, signal, sys, trtq, trtq.api, trtq.cli.main, trtq.files, pathlib\n"
+        "import os, signal, sys, trtq, trtq.api, trtq.cli.main, trtq.system.files, pathlib\n"
         f"def build(**given):\n    {body}\n    return trtq.Report(model=given['model'])\n"
         "trtq.api.build = build\nsys.exit(trtq.cli.main.main())"
     )
@@ -175,7 +175,7 @@ def test_stdout_carries_only_the_result():
 
 def test_sigterm_leaves_no_partial_file():
     body = (
-        "with trtq.files.staged(pathlib.Path('out')) as p: "
+        "with trtq.system.files.staged(pathlib.Path('out')) as p: "
         "p.write_text('half'); signal.raise_signal(signal.SIGTERM)"
     )
     assert run_with(body, "m").returncode == 128 + signal.SIGTERM

@@ -8,8 +8,8 @@ from tests.doubles import models
 from tests.doubles.models import FLOAT, HALF, INT64, node
 from trtq.cli import trtexec
 from trtq.cli.parser import parse
-from trtq.shapes import expand_patterns
-from trtq.signature import TensorSpec
+from trtq.graph.signature import TensorSpec
+from trtq.options.shapes import expand_patterns
 
 
 @pytest.mark.parametrize("command", ["build", "bench"])

@@ -10,7 +10,7 @@ import pytest
 
 import trtq
 from tests.nets import Net, small_cnn
-from trtq.tensorrt import compat
+from trtq.engine.tensorrt import compat
 
 
 def build(output="m.engine", **options):
@@ -99,7 +99,7 @@ def test_if_stale_builds_only_when_something_changed(monkeypatch):
     assert build(if_stale=True, exclude="first").stale == "the options changed"
     trtq.calibrate("model.onnx", calib="calib.npz", exclude="first", samples=4)
     assert build(if_stale=True).stale == "the scales changed"
-    monkeypatch.setattr("trtq.commands.staleness.gpu_name", lambda: "another")
+    monkeypatch.setattr("trtq.engine.staleness.gpu_name", lambda: "another")
     assert build(if_stale=True).stale == "the GPU changed"
     monkeypatch.setattr(compat.Backend, "__str__", lambda _: "a newer one")
     assert build(if_stale=True).stale == "the TensorRT version changed"

@@ -93,9 +93,10 @@ def test_a_later_run_clears_what_a_killed_build_left(monkeypatch):
     Path("tmp").mkdir()
     monkeypatch.setenv("TMPDIR", os.path.abspath("tmp"))
     code = """
-import os, trtq, trtq.files
-real = trtq.files.publish
-trtq.files.publish = lambda a, b: os.kill(os.getpid(), 9) if b.suffix == ".engine" else real(a, b)
+import os, trtq
+from trtq.system import files
+real = files.publish
+files.publish = lambda a, b: os.kill(os.getpid(), 9) if b.suffix == ".engine" else real(a, b)
 trtq.build("model.onnx", "e.engine")
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -9

@@ -24,8 +24,8 @@ import pytest
 
 import trtq
 from tests.nets import Net
+from trtq.engine.tensorrt.build import builder
 from trtq.store.report_file import to_json
-from trtq.tensorrt.build import builder
 
 SEEDS = range(int(os.environ.get("TRTQ_TEST_SEEDS", 3)))
 ENGINE, BESIDE = "m.engine", "m.engine.json"

@@ -1,6 +1,6 @@
 """Another GPU than the test driver's, whose compute capability is 8.6."""
 
-from trtq.tensorrt import cuda
+from trtq.engine.tensorrt import cuda
 
 
 def install_gpu(capability):

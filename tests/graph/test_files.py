@@ -13,7 +13,7 @@ import trtq
 from tests.nets import IMAGE, Net, info, quantize, small_cnn, worst_sqnr
 from trtq.graph import save
 from trtq.graph.source import open_model
-from trtq.normalize.load import load_as_is
+from trtq.passes.normalize.load import load_as_is
 
 
 def with_external_data(location="weights.bin"):

@@ -8,10 +8,10 @@ import pytest
 
 from tests.nets import Net, info
 from trtq.graph.source import open_model
-from trtq.normalize.load import load_as_is
-from trtq.normalize.widen_floats import widen_floats
 from trtq.ort.session import Session
 from trtq.ort.widening import widen_while_running
+from trtq.passes.normalize.load import load_as_is
+from trtq.passes.normalize.widen_floats import widen_floats
 
 WIDTH = 512
 

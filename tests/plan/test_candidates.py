@@ -7,14 +7,14 @@ import pytest
 from tests.nets import Net, quantize
 from tests.plan.test_attention_blocks import PRODUCTS, transformer
 from tests.plan.test_planning import planned
-from trtq.commands.model import float_graph, load_model
-from trtq.formats import FP8, INT4, INT8
 from trtq.graph.source import open_model
+from trtq.pipeline.model import float_graph, load_model
 from trtq.plan.candidates import Mover
 from trtq.plan.placement import edge_tensors, quantized_edges
 from trtq.plan.plan import ScaleGroup
 from trtq.plan.settings import PlanSettings
 from trtq.store.current_entry import find_current
+from trtq.targets.formats import FP8, INT4, INT8
 
 
 def mover(placed=None, **settings):

@@ -8,17 +8,17 @@ import pytest
 
 from tests.nets import Net, Result, worst_sqnr
 from trtq.errors import InputError
-from trtq.formats import FP8, INT4, INT8, QuantSpec
 from trtq.graph.save import save_graph
 from trtq.graph.source import open_model
-from trtq.lower.lowering import lower
-from trtq.normalize.load import load_standard, simplify
+from trtq.passes.lower.lowering import lower
+from trtq.passes.normalize.load import load_standard, simplify
 from trtq.plan.complete import complete
 from trtq.plan.overrides import Changes, amended
 from trtq.plan.placement import candidate_edges, default_decisions, edge_tensors, residual_adds
 from trtq.plan.plan import Adjustment, Edit, EditKind, Plan, ScaleGroup
 from trtq.plan.scales import needs_fp32, rounded_weight, weight_scales
-from trtq.targets import TRT8, TRT10
+from trtq.targets.formats import FP8, INT4, INT8, QuantSpec
+from trtq.targets.target import TRT8, TRT10
 
 
 def planned(path="model.onnx", format=INT8, amax=5.0):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.nets import TOKENS, Net, Result, quantize
-from trtq.formats import INT8, QuantSpec
 from trtq.plan.plan import Decision
 from trtq.plan.protection import protected, with_headroom
+from trtq.targets.formats import INT8, QuantSpec
 
 
 @pytest.mark.parametrize("calib", ["calib.npz", "synthetic"])

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from trtq import results
+from trtq.graph.signature import ShapeRange
+from trtq.options.shapes import parse_shapes
 from trtq.report import tables
 from trtq.report.files import write_report
 from trtq.report.terminal import format_next_step, format_summary
-from trtq.shapes import parse_shapes
-from trtq.signature import ShapeRange
 from trtq.store.report_file import read_report
 
 ODD = '</td><script>alert("x")</script>\x1b[2J\n&amp;'

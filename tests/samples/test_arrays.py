@@ -12,10 +12,10 @@ import pytest
 from polygraphy.json import save_json
 
 from trtq.errors import InputError
+from trtq.graph.signature import TensorSpec
 from trtq.options import DataOptions
 from trtq.samples.loading import open_samples
 from trtq.samples.synthetic import synthetic_samples
-from trtq.signature import TensorSpec
 
 
 def spec(shape, name="x", dtype="float32"):

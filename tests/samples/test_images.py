@@ -5,10 +5,10 @@ import pytest
 from PIL import Image
 
 from trtq.errors import InputError
+from trtq.graph.signature import TensorSpec
 from trtq.options import DataOptions
 from trtq.samples import images
 from trtq.samples.loading import open_samples
-from trtq.signature import TensorSpec
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 GREY = RGB[..., 0]

@@ -18,7 +18,7 @@ from PIL import Image
 
 import trtq
 from trtq.graph.source import open_model
-from trtq.normalize.load import load_standard, simplify
+from trtq.passes.normalize.load import load_standard, simplify
 
 CONV = "(float[1,3,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }"
 
@@ -74,7 +74,7 @@ def test_constants_cannot_grow_without_limit(kind):
 
 
 def test_results_that_are_no_longer_used_do_not_count(monkeypatch):
-    monkeypatch.setattr("trtq.normalize.fold_constants.FOLDED_BYTES", 0)
+    monkeypatch.setattr("trtq.passes.normalize.fold_constants.FOLDED_BYTES", 0)
     chain = " ".join(f"c{i + 1} = Neg(c{i})" for i in range(100))
     save_with_constant(f"{chain} big = Neg(c100)")
     graph = simplify(load_standard(open_model("model.onnx")))

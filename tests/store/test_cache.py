@@ -16,10 +16,10 @@ import pytest
 import trtq
 from trtq.commands.cache import run_cache_list, run_cache_prune, run_cache_use
 from trtq.graph.source import open_model
-from trtq.progress import collected_warnings
 from trtq.store.cache import read_entry
 from trtq.store.current_entry import find_current, keep_entry
 from trtq.store.plan_file import read_plan, same_numerics
+from trtq.system.progress import collected_warnings
 
 STORED = Path(__file__).parents[1] / "stored"
 OLD_NAME = "b0fbcdc40fa2c40f27a3.json.gz"

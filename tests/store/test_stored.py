@@ -10,10 +10,10 @@ import pytest
 
 import trtq
 from tests.nets import Result, worst_sqnr
+from trtq.engine.tensorrt.compat import find_backend
 from trtq.graph.source import open_model
-from trtq.normalize.load import load_standard, simplify
+from trtq.passes.normalize.load import load_standard, simplify
 from trtq.store.report_file import read_report
-from trtq.tensorrt.compat import find_backend
 
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT1 = STORED / "format1"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from trtq import files
+from trtq.system import files
 
 WRITER = """
 from pathlib import Path
-from trtq import files
+from trtq.system import files
 with files.temporary_folder() as folder, files.staged(Path("out/a.engine")) as partial:
     (folder / "model.onnx").write_text("scratch")
     files.write_whole(partial, "engine")

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from trtq import api
 from trtq.errors import CheckError, InputError
-from trtq.files import check_outputs
-from trtq.option_types import as_path
 from trtq.options import QuantizeOptions
 from trtq.report import tables, terminal
 from trtq.report.files import write_report
 from trtq.report.wording import counted, plain
 from trtq.store.report_file import report_beside
+from trtq.system.files import as_path, check_outputs
 
 
 class Printed(NamedTuple):
@@ -66,7 +65,7 @@ def _check(model: str, strict: bool = False, **arguments: Any) -> Printed:
 def _compare(report: Sequence[str] = (), **arguments: Any) -> Printed:
     paths = QuantizeOptions(report=tuple(map(Path, report))).report
     if paths:
-        from trtq.commands.inputs import data_files, paths_among
+        from trtq.pipeline.output_paths import data_files, paths_among
 
         read = paths_among(arguments.get(name) for name in ("model", "other", "config"))
         read.append(report_beside(Path(arguments["other"])))
@@ -109,7 +108,7 @@ def _cache(
 
 
 def _doctor() -> Printed:
-    from trtq.tensorrt.doctor import diagnose
+    from trtq.engine.tensorrt.doctor import diagnose
 
     diagnoses = diagnose()
     return Printed(diagnoses, tables.format_diagnoses(diagnoses))

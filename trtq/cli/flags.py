@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trtq.cli.shape_flags import AddToProfile, StartProfile
-from trtq.option_types import BOOLEAN, Repeat
 from trtq.options import Group, Option, declared, flag_of
+from trtq.options.option_types import BOOLEAN, Repeat
 
 _GROUP_NOTES = {
     Group.IMAGES: "Images become (pixel * pixel-scale - mean) / std, in the model's layout.",

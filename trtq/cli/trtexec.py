@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trtq.errors import InputError
-from trtq.option_types import parse_mebibytes
-from trtq.signature import TensorSpec
+from trtq.graph.signature import TensorSpec
+from trtq.options.option_types import parse_mebibytes
 
 # They change neither the engine nor what trtq prints.
 HARMLESS = (

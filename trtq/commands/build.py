@@ -8,49 +8,51 @@ from pathlib import Path
 
 import numpy as np
 
-from trtq import files
-from trtq.commands import conclude, engine_report, float_engine, on_gpu, refresh, serving, staleness
-from trtq.commands.context import working_on
-from trtq.commands.engine_attempts import Attempts, Shipped
-from trtq.commands.format_support import (
+from trtq.engine import engine_report, on_gpu, refresh, staleness
+from trtq.engine.attempts import Attempts, Shipped
+from trtq.engine.format_support import require_backend_runs, require_gpu_runs
+from trtq.engine.serving import serve
+from trtq.engine.serving.triton import check_triton_entry
+from trtq.engine.tensorrt.build.builder import check_request
+from trtq.engine.tensorrt.compat import Backend, find_backend
+from trtq.engine.tensorrt.cuda import require_gpu, why_cannot_run
+from trtq.engine.tuning.candidates import CandidatePlans
+from trtq.engine.tuning.trials import withheld_warnings
+from trtq.engine.tuning.tuner import Tuner, outdated_warnings, question_of, warn_of_the_choice
+from trtq.errors import InputError
+from trtq.graph.quantizers import formats_in
+from trtq.graph.save import save_graph
+from trtq.graph.signature import declared_shapes
+from trtq.graph.source import metadata_of
+from trtq.options import BuildOptions, given_flags
+from trtq.passes.lower.interface import with_interface
+from trtq.pipeline import describe, float_engine
+from trtq.pipeline.formats import (
     following_plan,
-    require_backend_runs,
-    require_gpu_runs,
     require_target_runs,
     result_formats,
 )
-from trtq.commands.importable import require_importable
-from trtq.commands.model import Model, load_model
-from trtq.commands.planning import default_stem
-from trtq.commands.prepare import Prepared, prepare_quantized
-from trtq.commands.request import (
+from trtq.pipeline.fp16_interface import settle_interface
+from trtq.pipeline.importable import require_importable
+from trtq.pipeline.model import Model, load_model
+from trtq.pipeline.planning import default_stem
+from trtq.pipeline.prepare import Prepared, prepare_quantized
+from trtq.pipeline.request import (
     Request,
     check_outputs,
     check_space,
     open_request,
     open_source,
 )
-from trtq.commands.settle_interface import settle_interface
-from trtq.commands.tuning import Tuner, outdated_warnings, question_of, warn_of_the_choice
-from trtq.commands.tuning_entrants import withheld_warnings
-from trtq.commands.tuning_plans import CandidatePlans
-from trtq.errors import InputError
-from trtq.graph.quantizers import formats_in
-from trtq.graph.save import save_graph
-from trtq.lower.interface import with_interface
-from trtq.options import BuildOptions, given_flags
-from trtq.progress import log, warn
-from trtq.report.files import write_report
-from trtq.report.triton import check_triton_entry
+from trtq.pipeline.sources.planned import Source
+from trtq.pipeline.user_operators import working_on
+from trtq.report.files import write_report, write_reports
 from trtq.results import FLOAT_PRECISIONS, Report, Tuning
-from trtq.signature import declared_shapes
-from trtq.sources.planned import Source
 from trtq.store.current_entry import find_current
 from trtq.store.report_file import report_beside
-from trtq.targets import DEFAULT_TARGET, Target
-from trtq.tensorrt.build.builder import check_request
-from trtq.tensorrt.compat import Backend, find_backend
-from trtq.tensorrt.cuda import require_gpu, why_cannot_run
+from trtq.system import files
+from trtq.system.progress import log, warn
+from trtq.targets.target import DEFAULT_TARGET, Target
 
 
 def run_build(given: object, output: Path | None, options: BuildOptions) -> Report:
@@ -178,7 +180,7 @@ class _BuildCommand:
             stored,
             output=str(self.engine),
             dimensions=declared_shapes(stored.interface.specs(source.inputs)),
-            metadata=serving.metadata_of(source),
+            metadata=metadata_of(source),
             triton_plan=self._serve(stored, is_new=False),
             stale=None,
             up_to_date=True,
@@ -239,12 +241,12 @@ class _BuildCommand:
                 "engine and nothing is quantized. Add --int8, --fp8, --int4 or --fp16."
             )
         if options.ultralytics:
-            serving.warn_of_ultralytics(source, self.engine, request.profiles, self._backend)
+            serve.warn_of_ultralytics(source, self.engine, request.profiles, self._backend)
         request, prepared = settle_interface(self._model, request, self._prepare(), options)
         self._request = request
-        report, entry = conclude.describe(self._model, request, prepared), self._entry
+        report, entry = describe.describe(self._model, request, prepared), self._entry
         if self._quantizes:
-            report = conclude.cache(report, source, request, prepared, options)
+            report = describe.cache(report, source, request, prepared, options)
         if report.calibration is not None and report.calibration.cache_entry:
             entry = Path(report.calibration.cache_entry)
         if options.tune:
@@ -287,13 +289,14 @@ class _BuildCommand:
     def _conclude(self, report: Report, shipped: Shipped, *, is_new: bool) -> Report:
         report = replace(report, triton_plan=self._serve(report, is_new=is_new))
         plan = shipped.prepared.plan
-        return conclude.write_side_files(
+        report = describe.write_side_files(
             report, self._model.source, plan, self._options, self._warnings
         )
+        return write_reports(report, self._options.report)
 
     def _serve(self, report: Report, *, is_new: bool) -> str | None:
         source, profiles = self._model.source, self._request.profiles
-        return serving.serve(
+        return serve.serve(
             source,
             self.engine,
             profiles,
@@ -312,7 +315,7 @@ class _BuildCommand:
         outputs = [self.engine, options.save_onnx, options.timing_cache]
         if not files.is_device(self.engine) and report_beside(self.engine) not in options.report:
             outputs.append(report_beside(self.engine))
-        if entry := serving.triton_entry(source, options):
+        if entry := serve.triton_entry(source, options):
             check_triton_entry(entry)
             is_its_plan = not options.ultralytics and entry.files()[1] == self.engine
             served = entry.files()[:1] if is_its_plan else entry.files()

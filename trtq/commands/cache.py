@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from trtq import files
 from trtq.errors import InputError
 from trtq.graph.source import ModelSource, open_model
-from trtq.normalize.freeze import freeze
-from trtq.progress import warn
+from trtq.passes.normalize.freeze import freeze
 from trtq.results import CacheEntry
 from trtq.store import cache_folder
 from trtq.store.cache import EntryFault, UnusableEntry, cache_folders, is_newer
 from trtq.store.cache_folder import EntryFile
 from trtq.store.current_entry import FolderState, state_of
 from trtq.store.tuning_file import prune_tunings
+from trtq.system import files
+from trtq.system.progress import warn
 
 Frozen: TypeAlias = Mapping[str, Any] | None  # with --freeze it is another model
 

@@ -5,31 +5,32 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from trtq import files
-from trtq.commands import conclude
-from trtq.commands.context import working_on
-from trtq.commands.format_support import following_plan, require_own_format, require_target_runs
-from trtq.commands.goals import criteria_for
-from trtq.commands.importable import warn_of_unimportable
-from trtq.commands.model import Model, float_graph, load_model
-from trtq.commands.prepare import prepare_quantized
-from trtq.commands.request import Request, check_outputs, kind_of_calib, open_request, open_source
+from trtq.accuracy.evaluate.judge import Judge
+from trtq.engine.tensorrt.compat import mainline_version
 from trtq.errors import InputError
-from trtq.evaluate.judge import Judge
 from trtq.options import QuantizeOptions
 from trtq.ort.survey import tensor_shapes
+from trtq.pipeline import describe
+from trtq.pipeline.formats import following_plan, require_own_format, require_target_runs
+from trtq.pipeline.goals import criteria_for
+from trtq.pipeline.importable import warn_of_unimportable
+from trtq.pipeline.model import Model, float_graph, load_model
+from trtq.pipeline.prepare import prepare_quantized
+from trtq.pipeline.request import Request, check_outputs, kind_of_calib, open_request, open_source
+from trtq.pipeline.sources.guarding import Goals, simulating_guard
+from trtq.pipeline.sources.planned import Source
+from trtq.pipeline.sources.table import plan_from_table, require_int8, table_scales
+from trtq.pipeline.sources.unquantized import float_stats
+from trtq.pipeline.user_operators import working_on
 from trtq.plan.settings import PlanSettings
-from trtq.progress import warn
+from trtq.report.files import write_reports
 from trtq.results import Report
 from trtq.samples.split import split_runs
 from trtq.samples.store import Samples
-from trtq.sources.guarding import Goals, simulating_guard
-from trtq.sources.planned import Source
-from trtq.sources.table import plan_from_table, require_int8, table_scales
-from trtq.sources.unquantized import float_stats
 from trtq.store.cache import cache_folders
 from trtq.store.table import format_table, table_header
-from trtq.tensorrt.compat import mainline_version
+from trtq.system import files
+from trtq.system.progress import warn
 
 
 def run_calibrate(
@@ -58,13 +59,14 @@ def run_calibrate(
         with open_request(model, options) as request:
             warn_of_unimportable(model, options.chosen_target())
             prepared = prepare_quantized(model, request, options, options.chosen_target())
-            report = conclude.describe(model, request, prepared)
+            report = describe.describe(model, request, prepared)
             if table is not None and version is not None and request.samples is not None:
                 report = _export(model, request, request.samples, report, table, version)
-        report = conclude.cache(report, source, request, prepared, options, required=True)
+        report = describe.cache(report, source, request, prepared, options, required=True)
         if report.output is None and report.calibration is not None:
             report = replace(report, output=report.calibration.cache_entry)
-        return conclude.write_side_files(report, source, prepared.plan, options, warnings)
+        report = describe.write_side_files(report, source, prepared.plan, options, warnings)
+        return write_reports(report, options.report)
 
 
 def _export(

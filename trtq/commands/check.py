@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trtq.checks.parser import find_obstacles
-from trtq.checks.problem import FROM_FLOAT, repair_for
-from trtq.checks.rules import check_quantization
-from trtq.commands.importable import lasting_obstacles
-from trtq.commands.model import load_model
 from trtq.errors import InputError
 from trtq.graph.convert import body_graphs
 from trtq.graph.ir import Graph
 from trtq.graph.opset import needs_its_opset
 from trtq.graph.quantizers import Quantizer, is_dq
 from trtq.graph.source import ModelSource, open_model
-from trtq.normalize.load import load_as_is
+from trtq.passes.checks.parser import find_obstacles
+from trtq.passes.checks.problem import FROM_FLOAT, repair_for
+from trtq.passes.checks.rules import check_quantization
+from trtq.passes.normalize.load import load_as_is
+from trtq.pipeline.importable import lasting_obstacles
+from trtq.pipeline.model import load_model
 from trtq.results import Finding
-from trtq.targets import Target
+from trtq.targets.target import Target
 
 _EXPORT_AGAIN = "Export the model without that, or use another TensorRT."
 

@@ -8,39 +8,39 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from trtq.commands import cautions
-from trtq.commands.adapters import adapted_engine, adapted_graph
-from trtq.commands.context import working_on
-from trtq.commands.found_interface import found_interface
-from trtq.commands.goals import criteria_for
-from trtq.commands.model import Model, load_model
-from trtq.commands.request import kind_of_calib, open_data, open_source
-from trtq.commands.usage import advice_on_use
+from trtq.accuracy.evaluate.adapters import adapted_engine, adapted_graph
+from trtq.accuracy.evaluate.judge import Judge
+from trtq.accuracy.evaluate.metrics import decibels
+from trtq.accuracy.evaluate.sensitivity import layer_noise
+from trtq.engine.tensorrt.run.engine import Engine
 from trtq.errors import InputError
-from trtq.evaluate.judge import Judge
-from trtq.evaluate.metrics import decibels
-from trtq.evaluate.sensitivity import layer_noise
+from trtq.graph.interface import Interface
 from trtq.graph.layers import layer_macs
+from trtq.graph.signature import TensorSpec
 from trtq.graph.source import ModelSource, open_model
 from trtq.graph.types import static_shapes
-from trtq.interface import Interface
-from trtq.normalize.freeze import freeze
-from trtq.normalize.load import load_standard
 from trtq.options import DataOptions
 from trtq.ort.runtime import RunError
 from trtq.ort.session import Runner
 from trtq.ort.survey import require_runnable, tensor_shapes
-from trtq.progress import warn
-from trtq.requantize.strip import regularize
-from trtq.requantize.twin import decisions_in
+from trtq.passes.normalize.freeze import freeze
+from trtq.passes.normalize.load import load_standard
+from trtq.passes.requantize.strip import regularize
+from trtq.passes.requantize.twin import decisions_in
+from trtq.pipeline import result_warnings
+from trtq.pipeline.found_interface import found_interface
+from trtq.pipeline.goals import criteria_for
+from trtq.pipeline.model import Model, load_model
+from trtq.pipeline.open_data import advice_on_use
+from trtq.pipeline.request import kind_of_calib, open_data, open_source
+from trtq.pipeline.sources.planned import Source
+from trtq.pipeline.user_operators import working_on
 from trtq.results import FLOAT_PRECISIONS, Accuracy, Comparison, Layer
 from trtq.samples.pixels import check_samples
 from trtq.samples.store import Samples
-from trtq.signature import TensorSpec
-from trtq.sources.planned import Source
 from trtq.store.engine_header import skip_header
 from trtq.store.report_file import read_report, report_beside
-from trtq.tensorrt.run.engine import Engine
+from trtq.system.progress import warn
 
 
 def run_compare(given: object, other: object, data: object, options: DataOptions) -> Comparison:
@@ -69,7 +69,7 @@ def run_compare(given: object, other: object, data: object, options: DataOptions
         else:
             engine = adapted_engine(opened, interface)
             accuracy, layers = _compare_engine(model, engine, Path(name), samples, options.device)
-        cautions.warn_of_the_worst_sample(accuracy)
+        result_warnings.warn_of_the_worst_sample(accuracy)
     quantized = [layer for layer in layers if layer.precision not in FLOAT_PRECISIONS]
     return Comparison(
         model=source.name,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from trtq import files
 from trtq.graph.save import save_graph
 from trtq.graph.source import open_model
-from trtq.lower.qdq_to_dq import fold_everywhere
-from trtq.normalize.load import load_as_is
+from trtq.passes.lower.qdq_to_dq import fold_everywhere
+from trtq.passes.normalize.load import load_as_is
+from trtq.system import files
 
 
 def run_qdq_to_dq(model: object, output: Path) -> int:

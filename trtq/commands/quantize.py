@@ -5,18 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from trtq.commands import conclude
-from trtq.commands.context import working_on
-from trtq.commands.format_support import following_plan, require_target_runs, result_formats
-from trtq.commands.importable import require_importable
-from trtq.commands.model import load_model
-from trtq.commands.planning import default_stem
-from trtq.commands.prepare import prepare_quantized
-from trtq.commands.request import check_outputs, check_space, open_request, open_source
-from trtq.commands.settle_interface import settle_interface
 from trtq.graph.save import save_graph
-from trtq.lower.interface import with_interface
 from trtq.options import QuantizeOptions
+from trtq.passes.lower.interface import with_interface
+from trtq.pipeline import describe
+from trtq.pipeline.formats import following_plan, require_target_runs, result_formats
+from trtq.pipeline.fp16_interface import settle_interface
+from trtq.pipeline.importable import require_importable
+from trtq.pipeline.model import load_model
+from trtq.pipeline.planning import default_stem
+from trtq.pipeline.prepare import prepare_quantized
+from trtq.pipeline.request import check_outputs, check_space, open_request, open_source
+from trtq.pipeline.user_operators import working_on
+from trtq.report.files import write_reports
 from trtq.results import Report
 
 
@@ -40,7 +41,8 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
         graph = with_interface(prepared.graph, request.interface)
         written = save_graph(graph, output, source.files)
         size = sum(file.stat().st_size for file in written)
-        report = conclude.describe(model, request, prepared)
+        report = describe.describe(model, request, prepared)
         report = replace(report, output=str(output), output_bytes=size)
-        report = conclude.cache(report, source, request, prepared, options)
-        return conclude.write_side_files(report, source, prepared.plan, options, warnings)
+        report = describe.cache(report, source, request, prepared, options)
+        report = describe.write_side_files(report, source, prepared.plan, options, warnings)
+        return write_reports(report, options.report)

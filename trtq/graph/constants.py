@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
 from trtq.graph.protos import is_four_bits
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 _EAGER_ELEMENTS = 1 << 14
 _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))

@@ -15,11 +15,11 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
 
 from trtq.errors import InputError
-from trtq.formats import FORMATS
 from trtq.graph import protos
 from trtq.graph.branches import SIDES, Branch, Scope, has_branches, is_lifted, results_of, scopes_of
 from trtq.graph.constants import is_constant, size_of
 from trtq.graph.ir import CAPTURES, NOTES, Graph, bodies, is_custom
+from trtq.targets.formats import FORMATS
 
 LARGE_ELEMENTS = 1024
 _PLAIN = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS, AttributeProto.FLOATS)

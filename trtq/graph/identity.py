@@ -19,8 +19,8 @@ import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 from trtq.graph import protos
+from trtq.graph.signature import Array
 from trtq.graph.stored_tensors import constant_value, dense, inline_values
-from trtq.signature import Array
 
 _BLOCK_BYTES = 1 << 22
 

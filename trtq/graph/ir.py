@@ -18,7 +18,7 @@ from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.operators import LAYER_OPS, READ_ONLY_SHAPE
 from trtq.graph.protos import subgraphs
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 CAPTURES = "trtq.captures"  # attribute: the bodies' names for the node's last inputs
 LIFTED = "trtq.lifted"  # attribute of a lifted If: the tensors that its bodies captured

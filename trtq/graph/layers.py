@@ -12,8 +12,8 @@ import onnx_graphsurgeon as gs
 from trtq.graph.constants import along, derive, is_constant
 from trtq.graph.ir import Graph, given, op_of
 from trtq.graph.operators import LAYER_OPS
+from trtq.graph.signature import Array, Shape
 from trtq.graph.work import count_macs, does_work
-from trtq.signature import Array, Shape
 
 _FEWEST_CHANNELS = 4
 

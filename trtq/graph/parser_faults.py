@@ -12,8 +12,8 @@ from onnx import numpy_helper
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import given, is_real, made_by, op_of, producer
 from trtq.graph.operators import MOVES
-from trtq.releases.faults import Fault
-from trtq.signature import Array
+from trtq.graph.signature import Array
+from trtq.targets.faults import Fault
 
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 _SEQUENCE_LENGTHS, _INITIAL_STATE, _INITIAL_CELL = 4, 5, 6  # their inputs

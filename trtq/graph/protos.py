@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from trtq.signature import TensorSpec
+from trtq.graph.signature import TensorSpec
 
 
 def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:

@@ -14,7 +14,7 @@ from trtq.graph.ir import Graph, constant_at, given, made_by, op_of, producer
 from trtq.graph.layers import weight_axis
 from trtq.graph.operators import LAYER_OPS, MOVES
 from trtq.graph.protos import numpy_type
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 _VIEWS = ("Cast", "Identity", "Transpose")
 _OTHER_FORMATS = {

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from trtq.graph import protos
 from trtq.graph.constants import cast, derive, is_constant
 from trtq.graph.ir import Graph, reroute
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 
-from trtq import files
 from trtq.graph.constants import is_constant, stored_bytes, stored_size
 from trtq.graph.convert import declare_as_external, to_proto
 from trtq.graph.ir import Graph
 from trtq.graph.protos import onnx_type
+from trtq.system import files
 
 INLINE_LIMIT_BYTES = 1 << 30  # half of protobuf's limit: every reader copies a message twice
 _ALIGNMENT = 4096

@@ -21,6 +21,7 @@ from trtq.graph import protos
 from trtq.graph.constants import LazyConstant
 from trtq.graph.convert import LARGE_ELEMENTS
 from trtq.graph.identity import WeightDigest, content_digest, digest_of_array, digest_of_range
+from trtq.graph.signature import TensorSpec
 from trtq.graph.stored_tensors import (
     check_sparse_sizes,
     constant_value,
@@ -28,8 +29,7 @@ from trtq.graph.stored_tensors import (
     inline_values,
     numpy_dtype,
 )
-from trtq.option_types import as_path
-from trtq.signature import TensorSpec
+from trtq.system.files import as_path
 
 IN_MEMORY = "the model in memory"
 MAX_NESTING = 24
@@ -297,3 +297,12 @@ def _locate(tensor: TensorProto, folder: Path, files: dict[Path, None]) -> tuple
         )
     files[file] = None
     return file, offset, length
+
+
+def metadata_of(source: ModelSource) -> dict[str, str]:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    return {text(each.key): text(each.value) for each in source.skeleton.metadata_props}

@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from trtq.errors import InputError
 from trtq.graph import protos
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 # All sparse tensors together may unpack to this, plus a multiple of their size in the file. A value
 # and its index take 12 bytes, so the multiple admits any number of weights that are 99% zeros.

@@ -13,7 +13,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.convert import declare_as_inputs, to_proto
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import LAYER_OPS
-from trtq.signature import Shape, TensorSpec
+from trtq.graph.signature import Shape, TensorSpec
 
 
 def infer_types(graph: Graph) -> None:

@@ -11,7 +11,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.einsum import parse_equation
 from trtq.graph.ir import op_of
 from trtq.graph.operators import RECURRENT, WORKING_OPS
-from trtq.signature import Shape
+from trtq.graph.signature import Shape
 
 
 def does_work(node: gs.Node) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.graph.ir import Graph
-from trtq.signature import Array
+from trtq.graph.signature import Array
 
 PRIME_PERIOD = 65521  # a table of this length lines up with no tensor's rows
 

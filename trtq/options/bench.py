@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq import option_types as types
-from trtq.option_types import BOOLEAN, PATHS, SHAPES, number, one_of
+from trtq.graph.signature import Shape
+from trtq.options import option_types as types
 from trtq.options.declaring import Affects, Group, Validated, option
-from trtq.shapes import Dims
-from trtq.signature import Shape
+from trtq.options.option_types import BOOLEAN, PATHS, SHAPES, number, one_of
+from trtq.options.shapes import Dims
 
 
 @dataclass(frozen=True, kw_only=True)

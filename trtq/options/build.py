@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq import option_types as types
 from trtq.errors import InputError
-from trtq.option_types import BOOLEAN, PATH, number, one_of
+from trtq.options import option_types as types
 from trtq.options.bench import BenchOptions
 from trtq.options.declaring import Affects, Group, declared, given_flags, option
+from trtq.options.option_types import BOOLEAN, PATH, number, one_of
 from trtq.options.quantize import QuantizeOptions
 
 _MOST_MEBIBYTES = 2**43 - 1  # as bytes, it fits in 64 bits

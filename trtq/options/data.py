@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtq import option_types as types
 from trtq.errors import InputError
-from trtq.option_types import BOOLEAN, SHAPES, number, one_of
+from trtq.graph.signature import Shape
+from trtq.options import option_types as types
 from trtq.options.declaring import Affects, Group, Validated, option
-from trtq.shapes import SHAPE_FIELDS, Dims, ProfileFlags, each_profile
-from trtq.signature import Shape
+from trtq.options.option_types import BOOLEAN, SHAPES, number, one_of
+from trtq.options.shapes import SHAPE_FIELDS, Dims, ProfileFlags, each_profile
 
 DATA_HELP = (
     "samples: a .npz, a .npy, a folder of those or of images, a .txt list of files, Polygraphy's "

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trtq.errors import InputError
-from trtq.option_types import BOOLEAN, PATH, OptionType
+from trtq.options.option_types import BOOLEAN, PATH, OptionType
 
 
 class Group(enum.Enum):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtq import option_types as types
 from trtq.errors import InputError
-from trtq.option_types import BOOLEAN, PATH, PATHS, PATTERNS, number, one_of
+from trtq.options import option_types as types
 from trtq.options.data import DATA_HELP, DataOptions
 from trtq.options.declaring import Affects, Group, given_flags, option
-from trtq.targets import DEFAULT_TARGET, Target, find_target
+from trtq.options.option_types import BOOLEAN, PATH, PATHS, PATTERNS, number, one_of
+from trtq.targets.target import DEFAULT_TARGET, Target, find_target
 
 DEFAULT_MIN_SQNR_DB = 15.0
 MIXED = "fp8+int8"  # as a format: each layer takes the better of the two

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 from trtq.errors import InputError
+from trtq.graph.signature import Feed
+from trtq.options.shapes import format_shapes
 from trtq.ort.runtime import LoadError, RunError
-from trtq.shapes import format_shapes
-from trtq.signature import Feed
 
 
 class FloatModelError(InputError):

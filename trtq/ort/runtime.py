@@ -12,10 +12,10 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state
 
 from trtq.errors import InputError, MachineError, TrtqError
+from trtq.graph.signature import Array, Feed
 from trtq.ort.bfloat16 import is_bf16_array
 from trtq.ort.supplied import register_libraries
-from trtq.progress import log
-from trtq.signature import Array, Feed
+from trtq.system.progress import log
 
 _CUDA = "CUDAExecutionProvider"
 _CUDA_REMEDY = (

@@ -16,13 +16,13 @@ from trtq.graph.constants import bytes_of, is_constant
 from trtq.graph.convert import can_be_lent, declare_as_external, declare_as_inputs, nested, to_proto
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.protos import onnx_type
+from trtq.graph.signature import Array, Feed
 from trtq.graph.writer import PRIME_PERIOD, Writer
 from trtq.ort.bfloat16 import compute_bf16_in_fp32, is_bf16_array
 from trtq.ort.runtime import element_type, open_session, run_session
 from trtq.ort.supplied import PythonOperator, function_for
 from trtq.ort.widening import widen_while_running
-from trtq.signature import Array, Feed
-from trtq.threads import core_count, each_layer
+from trtq.system.threads import core_count, each_layer
 
 # Larger weights are lent to ONNX Runtime, which then cannot repack them.
 _COPY_LIMIT_BYTES = 1 << 29

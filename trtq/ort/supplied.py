@@ -22,7 +22,7 @@ from onnx import helper, numpy_helper
 
 from trtq.errors import InputError
 from trtq.graph.ir import NOTES, is_custom
-from trtq.signature import Feed
+from trtq.graph.signature import Feed
 
 
 @dataclass(frozen=True)

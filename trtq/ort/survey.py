@@ -15,6 +15,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.operators import LAYER_OPS
 from trtq.graph.quantizers import is_q
+from trtq.graph.signature import Feed, Shape
 from trtq.graph.types import shapes_for_inputs
 from trtq.graph.writer import Writer
 from trtq.ort.bfloat16 import BFLOAT16
@@ -25,7 +26,6 @@ from trtq.ort.session import Session
 from trtq.ort.supplied import is_supplied
 from trtq.samples.profile import shapes_to_fill_in
 from trtq.samples.store import Samples
-from trtq.signature import Feed, Shape
 
 
 def custom_operators(graph: Graph) -> list[str]:

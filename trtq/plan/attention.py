@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from trtq.formats import FP8, INT8, Format
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, op_of, producer
 from trtq.graph.layers import weighted
 from trtq.graph.operators import READ_ONLY_SHAPE, RESHAPES
-from trtq.signature import Profile, Shape
+from trtq.graph.signature import Profile, Shape
+from trtq.targets.formats import FP8, INT8, Format
 
 
 class FusedKernel(NamedTuple):

@@ -11,9 +11,9 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, constant_at, constant_slot, given, op_of, producer
 from trtq.graph.layers import Weighted, weighted
 from trtq.graph.operators import READ_ONLY_SHAPE
+from trtq.graph.signature import Array
 from trtq.plan.edits import bias_input
 from trtq.plan.placement import residual_branch
-from trtq.signature import Array
 
 
 class Bias(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trtq.formats import Format
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, upsampling_factor, weighted
 from trtq.plan.attention import KERNELS
 from trtq.plan.placement import residual_adds
 from trtq.plan.plan import Plan
-from trtq.targets import Target
+from trtq.targets.formats import Format
+from trtq.targets.target import Target
 
 
 def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) -> dict[str, str]:

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from trtq.errors import InputError
-from trtq.formats import QuantSpec
 from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
+from trtq.graph.signature import Array
 from trtq.plan.biases import returning_bias
 from trtq.plan.edits import narrowings, scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
@@ -21,9 +21,9 @@ from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, Shift, TargetPlan
 from trtq.plan.precision import FP16_TINY, SAFE_PEAK
 from trtq.plan.scales import needs_fp32, weight_scales
 from trtq.plan.shifts import activation_pairs, apply_shifts
-from trtq.signature import Array
-from trtq.targets import Target
-from trtq.threads import each_layer
+from trtq.system.threads import each_layer
+from trtq.targets.formats import QuantSpec
+from trtq.targets.target import Target
 
 _FP16_OVERFLOW = 2.0**16
 

@@ -14,9 +14,9 @@ from trtq.errors import InputError
 from trtq.graph.constants import derive, is_constant
 from trtq.graph.ir import Graph, constant_slot, given, op_of
 from trtq.graph.layers import multiply
+from trtq.graph.signature import Array, Shape
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
 from trtq.plan.scales import rounded_weight
-from trtq.signature import Array, Shape
 
 _DEFLATED_FROM = 1 << 16  # weights
 

@@ -18,7 +18,7 @@ from trtq.graph import operators as ops
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, is_float, op_of, varying_tensors
 from trtq.graph.operators import LAYER_OPS
-from trtq.signature import Shape
+from trtq.graph.signature import Shape
 
 _COARSE = 16.0  # beyond it FP16 is off by more than 0.01, as an angle or as a position
 _THIN = 4  # terms in each sum: an outer product, or an affine map of coordinates

@@ -14,9 +14,9 @@ import onnx_graphsurgeon as gs
 from trtq.graph import operators as ops
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, made_by, op_of
+from trtq.graph.signature import Shape
 from trtq.graph.types import shapes_for_inputs
 from trtq.plan.precision import FP16_MAX, SAFE_PEAK
-from trtq.signature import Shape
 
 _TOTALS = (ops.SUMS | ops.SUMS_OF_SQUARES) - {"ReduceMean", "GlobalAveragePool"}
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.formats import FP8, INT8, Format, QuantSpec
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import op_of
 from trtq.graph.layers import Weighted, weighted
 from trtq.graph.operators import LAYER_OPS
 from trtq.plan.plan import Decision
+from trtq.targets.formats import FP8, INT8, Format, QuantSpec
 
 MOST_FP8_TAPS = 32
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtq.errors import InputError
-from trtq.formats import INT8, Format
 from trtq.graph.ir import Graph
 from trtq.options import QuantizeOptions
 from trtq.plan.attention import attention_blocks
@@ -24,7 +23,8 @@ from trtq.plan.placement import (
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.settings import PlanSettings
 from trtq.plan.stored_arrays import check_pairs, check_recovery
-from trtq.progress import warn
+from trtq.system.progress import warn
+from trtq.targets.formats import INT8, Format
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import onnx_graphsurgeon as gs
 
-from trtq.disjoint_sets import DisjointSets
-from trtq.formats import INT8, Format
 from trtq.graph.constants import is_constant
+from trtq.graph.disjoint_sets import DisjointSets
 from trtq.graph.ir import Graph, bodies, made_by, op_of, producer
 from trtq.graph.layers import weighted
 from trtq.graph.operators import GLOBAL_POOLS, LAYER_OPS, MOVES, SHARE_SCALE
@@ -22,6 +21,7 @@ from trtq.graph.quantizers import dequantizer_of
 from trtq.graph.work import does_work
 from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
 from trtq.plan.plan import Decision, Pair, Plan
+from trtq.targets.formats import INT8, Format
 
 _GATE_LENGTH = 16  # nodes from a squeeze-and-excite pool to its Mul
 _LONGEST_BRANCH = 8  # nodes: enough to tell a residual block from its shortcut

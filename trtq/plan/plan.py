@@ -14,9 +14,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from trtq.formats import INT8, Format, QuantSpec
 from trtq.graph.operators import LAYER_OPS
-from trtq.targets import Target
+from trtq.targets.formats import INT8, Format, QuantSpec
+from trtq.targets.target import Target
 
 FloatType: TypeAlias = Literal["fp16", "fp32"]
 AS_WRITTEN = "model"  # a remainder: the float types stay those of the user's file

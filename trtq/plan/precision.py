@@ -11,7 +11,7 @@ from trtq.graph import operators as ops
 from trtq.graph.constants import is_constant, size_of
 from trtq.graph.ir import Graph, constant_slot, is_float, made_by, op_of, producers
 from trtq.graph.operators import LAYER_OPS
-from trtq.signature import Shape
+from trtq.graph.signature import Shape
 
 FP16_MAX = 65504.0
 FP16_TINY = 2.0**-14  # the smallest normal value

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import onnx_graphsurgeon as gs
 
-from trtq.formats import FP8
 from trtq.graph import operators as ops
 from trtq.graph.ir import constant_at, op_of, producer
 from trtq.plan.plan import Decision
 from trtq.plan.precision import FP16_TINY
+from trtq.targets.formats import FP8
 
 _NO_WORK = 2e-4  # of all layers' MACs
 _NO_WORK_BESIDE_OTHERS = 0.02  # of the mean layer's, since in a deep model every share is small

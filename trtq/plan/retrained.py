@@ -14,7 +14,7 @@ from trtq.graph.ir import Graph
 from trtq.plan.layer_formats import can_be_quantized, quantized_decision
 from trtq.plan.placement import default_decisions, residual_branch
 from trtq.plan.plan import AS_WRITTEN, Decision, Plan
-from trtq.progress import log, warn
+from trtq.system.progress import log, warn
 
 _MOST_NAMED = 8
 

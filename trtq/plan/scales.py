@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trtq.formats import INT8, Format, QuantSpec
+from trtq.graph.signature import Array
 from trtq.plan.precision import FP16_MAX, FP16_TINY
-from trtq.signature import Array
+from trtq.targets.formats import INT8, Format, QuantSpec
 
 _FP32_FLOOR = 2.0**-100  # far above the denormals, which a GPU may take for 0
 _WIDEST_SPREAD = 2.0**-24  # of a weight's scales: FP32 cannot add a smaller channel to a larger

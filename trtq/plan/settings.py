@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trtq.errors import InputError
-from trtq.files import file_digest, is_device
-from trtq.formats import FORMATS, Format
 from trtq.options import DEFAULT_MIN_SQNR_DB, MIXED, Affects, QuantizeOptions, declared, is_given
 from trtq.plan.function_digest import function_digest
 from trtq.plan.plan import AS_WRITTEN
+from trtq.system.files import file_digest, is_device
+from trtq.targets.formats import FORMATS, Format
 
 # Not public: the names of recovery techniques to leave out, with commas, for benchmarks.
 DISABLE_VARIABLE = "TRTQ_DISABLE"

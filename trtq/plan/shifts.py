@@ -14,16 +14,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.formats import INT8, UNSIGNED, Format, QuantSpec
 from trtq.graph.ir import Graph, given
 from trtq.graph.layers import weighted
+from trtq.graph.signature import Array
 from trtq.plan.biases import Bias, rectifier_bound, returning_bias, source_of, spread, value_readers
 from trtq.plan.edits import code_change, code_edits
 from trtq.plan.placement import Edge
 from trtq.plan.plan import Adjustment, EditKind, Pair, Shift
 from trtq.plan.scales import activation_scale, rounded_weight, scales_for_peaks
-from trtq.signature import Array
-from trtq.threads import each_layer
+from trtq.system.threads import each_layer
+from trtq.targets.formats import INT8, UNSIGNED, Format, QuantSpec
 
 SHIFTING = (EditKind.CENTRE_INPUT, EditKind.FLOOR_INPUT)
 LOWEST_CODE = -128

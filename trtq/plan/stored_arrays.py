@@ -14,11 +14,11 @@ from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, given
 from trtq.graph.layers import Weighted, weighted
+from trtq.graph.signature import Shape
 from trtq.plan.biases import channels_read, returning_bias
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
 from trtq.plan.scales import NARROWING_STEPS
 from trtq.plan.shifts import SHIFTING
-from trtq.signature import Shape
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNormalization")
 

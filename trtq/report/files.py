@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from trtq.files import write_whole
 from trtq.results import Comparison, Report, Timing
 from trtq.store.report_file import to_json
+from trtq.system.files import write_whole
 
 
 def write_report(result: Report | Comparison | list[Timing], path: Path) -> None:
@@ -18,3 +19,9 @@ def write_report(result: Report | Comparison | list[Timing], path: Path) -> None
         write_whole(path, page)
     else:
         write_whole(path, to_json(result) + "\n")
+
+
+def write_reports(report: Report, paths: Iterable[Path]) -> Report:
+    for path in paths:
+        write_report(report, path)
+    return report

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+from trtq.options.shape_lines import describe_shapes
 from trtq.report.layer_times import TIME_COLUMNS, layer_notes, slowest_first, time_cells
-from trtq.report.shape_lines import describe_shapes
 from trtq.report.terminal import format_facts
 from trtq.report.wording import comparison_facts, counted, format_names, percent, plain
 from trtq.results import Accuracy, CacheEntry, Comparison, Finding, LayerTime, Timing

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtq.releases.formats import SUPPORT
+from trtq.graph.signature import ENDS, shapes_at
+from trtq.options.shapes import format_shapes, with_wildcards
 from trtq.report.tuning import tuning_rows
 from trtq.report.wording import facts, formats_of, plain, profiles_of
 from trtq.results import Report, Tuning
-from trtq.shapes import format_shapes, with_wildcards
-from trtq.signature import ENDS, shapes_at
-from trtq.targets import DEFAULT_TARGET, TRT8, Target, find_target
+from trtq.targets.format_support import SUPPORT
+from trtq.targets.target import DEFAULT_TARGET, TRT8, Target, find_target
 
 
 def format_facts(rows: Sequence[tuple[str, str]]) -> str:

@@ -7,8 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from trtq.interface import Interface
-from trtq.report.shape_lines import profile_lines
+from trtq.graph.interface import Interface
+from trtq.graph.signature import Profile
+from trtq.options.shape_lines import profile_lines
 from trtq.report.tuning import tuning_facts
 from trtq.results import (
     FLOAT_PRECISIONS,
@@ -17,13 +18,11 @@ from trtq.results import (
     Calibration,
     Comparison,
     EngineInfo,
-    Fallback,
     Layer,
     LayerTime,
     Report,
     Timing,
 )
-from trtq.signature import Profile
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NAMES_SHOWN = 30
@@ -90,7 +89,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
             rows.append(("Recovery", "; ".join(calibration.recovery)))
     rows += _layers(report)
     if report.fallback:
-        rows.append(("Fallback", f"{fallback_phrase(report.fallback)}, or TensorRT refuses it"))
+        rows.append(("Fallback", f"{report.fallback}, or TensorRT refuses it"))
     engine = report.engine
     rows += _shares(report) + _weights(report)
     if calibration or report.accuracy.sqnr_db is not None:
@@ -227,17 +226,6 @@ def _layers(report: Report) -> list[tuple[str, str]]:
         rows.append(("Spared", _names(spared)))
         rows.append(("", "kept in float for accuracy; --include NAME takes a layer back"))
     return rows
-
-
-def fallback_phrase(fallback: Fallback) -> str:
-    changes = []
-    if fallback.qdq_weights:
-        changes.append("Q+DQ weights")
-    if fallback.fp32_scales:
-        changes.append("FP32 scales")
-    if fallback.float_nodes:
-        changes.append(f"{_names(fallback.float_nodes)} in float")
-    return " and ".join(changes) or "the usual form"
 
 
 def _shares(report: Report) -> list[tuple[str, str]]:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from trtq.errors import InputError
+from trtq.graph.signature import Shape, TensorSpec
 from trtq.samples.matching import shape_error
-from trtq.signature import Shape, TensorSpec
 
 
 @dataclass(frozen=True)

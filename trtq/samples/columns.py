@@ -17,10 +17,10 @@ from typing import IO, Any, NamedTuple, Protocol
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import Array, Shape
 from trtq.samples.limits import UNPACKED_BYTES, UNPACKED_BYTES_PER_BYTE
 from trtq.samples.storage import SourceFile, Storage, read_array
 from trtq.samples.text import read_error
-from trtq.signature import Array, Shape
 
 NPY_MAGIC = b"\x93NUMPY"
 DAMAGE = (

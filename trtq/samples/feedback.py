@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from trtq.errors import InputError
-from trtq.signature import TensorSpec
+from trtq.graph.signature import TensorSpec
 
 # What exporters call the two ends of a state, and the words that only join them to its name.
 _NEXT = {"present", "new", "next", "out", "output", "n", "updated", "final"}

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtq.errors import InputError
+from trtq.graph.signature import Array, TensorSpec
 from trtq.options import DataOptions
 from trtq.samples.limits import MAX_IMAGE_PIXELS, UNPACKED_PIXELS, UNPACKED_PIXELS_PER_BYTE
 from trtq.samples.matching import describe_inputs, is_float
 from trtq.samples.pixels import stated_formula
-from trtq.signature import Array, TensorSpec
-from trtq.threads import core_count, in_order
+from trtq.system.threads import core_count, in_order
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF", "TGA")

@@ -15,9 +15,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from trtq.graph.signature import Profile, Shape, ShapeRange, TensorSpec
+from trtq.options.shapes import MAX_SIZE
 from trtq.samples.profile import ProfileDraft
-from trtq.shapes import MAX_SIZE
-from trtq.signature import Profile, Shape, ShapeRange, TensorSpec
 
 _MIN, _OPT, _MAX = range(3)
 _MOST_TRIALS = 150  # for each end

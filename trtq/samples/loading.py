@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import Array, Shape, TensorSpec
 from trtq.options import DataOptions, Group, declared, flag_of, is_given
-from trtq.progress import Progress
 from trtq.samples import listing, objects
 from trtq.samples.batching import cut_arrays
 from trtq.samples.columns import NPY_MAGIC, Piece, open_array_file
@@ -25,7 +25,7 @@ from trtq.samples.matching import check_type, describe_inputs, is_float, is_numb
 from trtq.samples.pixels import FORMULA_OPTIONS
 from trtq.samples.store import Samples, Store, too_many
 from trtq.samples.text import read_error, read_text, starts_like_a_table
-from trtq.signature import Array, Shape, TensorSpec
+from trtq.system.progress import Progress
 
 __all__ = ["Samples", "open_samples"]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtq.errors import InputError
-from trtq.signature import Array, Shape, TensorSpec
+from trtq.graph.signature import Array, Shape, TensorSpec
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

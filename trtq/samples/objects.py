@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import TensorSpec
 from trtq.samples.columns import Column, FileColumn, MemoryColumn
 from trtq.samples.matching import describe_inputs
 from trtq.samples.scripts import importing_beside, load_function, users_code
-from trtq.signature import TensorSpec
 
 _END = object()
 

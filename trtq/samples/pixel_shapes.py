@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from trtq.errors import InputError
+from trtq.graph.signature import Shape, TensorSpec
 from trtq.options import DataOptions, QuantizeOptions, flag_of
+from trtq.options.shapes import SHAPE_FIELDS, expand_patterns
 from trtq.samples.pixels import image_inputs
-from trtq.shapes import SHAPE_FIELDS, expand_patterns
-from trtq.signature import Shape, TensorSpec
 
 _Options = TypeVar("_Options", bound=DataOptions)
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from trtq.errors import InputError
-from trtq.interface import BYTE_SCALE, PixelFormula, RawImage
+from trtq.graph.interface import BYTE_SCALE, PixelFormula, RawImage
+from trtq.graph.signature import Array, TensorSpec
 from trtq.options import DataOptions, flag_of, is_given
-from trtq.progress import warn
 from trtq.samples.matching import describe_inputs, is_float
 from trtq.samples.store import Samples
-from trtq.signature import Array, TensorSpec
+from trtq.system.progress import warn
 
 FORMULA_OPTIONS = ("pixel_scale", "mean", "std", "bgr")
 STATE_THE_FORMULA = "with --pixel-scale, --mean, --std and --bgr (--pixel-scale 1/255 for 0 to 1)"

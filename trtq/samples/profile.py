@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import ENDS, Profile, Shape, ShapeRange, TensorSpec
 from trtq.options import DataOptions, declared, flag_of
-from trtq.samples.store import Samples
-from trtq.shapes import (
+from trtq.options.shapes import (
     SHAPE_FIELDS,
     PartialShapes,
     ProfileFlags,
@@ -23,7 +23,7 @@ from trtq.shapes import (
     format_shapes,
     with_wildcards,
 )
-from trtq.signature import ENDS, Profile, Shape, ShapeRange, TensorSpec
+from trtq.samples.store import Samples
 
 _IMAGE_SIZE = 256
 _MOST_RANK = 8

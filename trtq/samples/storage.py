@@ -16,8 +16,8 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from trtq.errors import InputError, MachineError
+from trtq.graph.signature import Array, Shape
 from trtq.samples.text import read_error
-from trtq.signature import Array, Shape
 
 _CHECK_SPACE_EVERY = 64 << 20
 _CHUNK = 4 << 20

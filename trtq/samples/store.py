@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import Array, Feed, Shape, TensorSpec
 from trtq.samples.columns import Piece
 from trtq.samples.feedback import Stream
 from trtq.samples.limits import MAX_SAMPLES
 from trtq.samples.matching import cast, checked_cast
 from trtq.samples.storage import Spool, Storage, bytes_of
-from trtq.signature import Array, Feed, Shape, TensorSpec
-from trtq.threads import in_order
+from trtq.system.threads import in_order
 
 _HASH_BYTES = 16
 

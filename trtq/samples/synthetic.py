@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.signature import Array, Shape, TensorSpec
 from trtq.samples.columns import Piece
 from trtq.samples.limits import MAX_SAMPLE_BYTES
 from trtq.samples.matching import is_float
 from trtq.samples.store import Samples, Store
-from trtq.signature import Array, Shape, TensorSpec
 
 _RUNS = 2
 

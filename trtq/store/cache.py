@@ -18,14 +18,14 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trtq.calibration.stats import CalibrationStats
+from trtq.accuracy.calibration.stats import CalibrationStats
+from trtq.accuracy.recover.noise import THRESHOLDS
 from trtq.errors import InputError
-from trtq.interface import PixelFormula
+from trtq.graph.interface import PixelFormula
+from trtq.graph.signature import Profile
 from trtq.plan.plan import Plan
 from trtq.plan.settings import PlanSettings
-from trtq.recover.noise import THRESHOLDS
 from trtq.results import Accuracy
-from trtq.signature import Profile
 from trtq.store import codec, format1, integrity, strict_json
 from trtq.store.plan_file import PLAN_FORMAT, StoredPlan, from_stored, to_stored
 from trtq.version import __version__

@@ -20,10 +20,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtq import files
 from trtq.errors import InputError
 from trtq.graph.source import ModelSource
 from trtq.store.cache import Entry, EntryFault, UnusableEntry, read_entry
+from trtq.system import files
 
 _ENTRY, _REPLACED, _ALIAS = ".json.gz", ".replaced", ".alias"
 _NAME = re.compile(r"(.*)-([0-9a-f]{12})-([0-9a-f]{8})(\.json\.gz|\.replaced|\.alias)")

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 if TYPE_CHECKING:  # reports have no arrays, and the command line starts without NumPy
-    from trtq.signature import Array
+    from trtq.graph.signature import Array
 
 MOST_ARRAY_BYTES = 256 << 20  # and twice their packed size
 _HEADER_BYTES = 128  # of one array in the archive
@@ -65,7 +65,7 @@ def from_data(kind: type[T], data: Any, arrays: Mapping[str, Array] | None = Non
         arrays = _unpack(data["arrays"]) if isinstance(data, dict) and "arrays" in data else {}
 
     def convert(wanted: Any, name: Any) -> Any:
-        from trtq.formats import FORMATS, Format
+        from trtq.targets.formats import FORMATS, Format
 
         what, known = ("format", FORMATS) if wanted is Format else ("array", arrays)
         if not isinstance(name, str) or name not in known:

@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trtq import option_types as types
 from trtq.errors import InputError
 from trtq.options import (
     BenchOptions,
@@ -25,8 +24,9 @@ from trtq.options import (
     declared,
     flag_of,
 )
+from trtq.options import option_types as types
+from trtq.options.shapes import SHAPE_FIELDS
 from trtq.samples.text import decode, read_error
-from trtq.shapes import SHAPE_FIELDS
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -10,11 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trtq import files
 from trtq.errors import InputError, TrtqError
-from trtq.formats import FORMATS
 from trtq.graph.source import ModelSource
-from trtq.progress import warn
 from trtq.store import cache_folder
 from trtq.store.cache import (
     Cached,
@@ -28,6 +25,9 @@ from trtq.store.cache import (
 )
 from trtq.store.cache_folder import EntryFile
 from trtq.store.plan_file import same_numerics
+from trtq.system import files
+from trtq.system.progress import warn
+from trtq.targets.formats import FORMATS
 
 _REMEDIES = {
     EntryFault.DAMAGED: "A run with --calib replaces it.",

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq import files
-from trtq.progress import warn
 from trtq.results import Fallback
 from trtq.store import codec
+from trtq.system import files
+from trtq.system.progress import warn
 
 FALLBACK_FORMAT = 1
 

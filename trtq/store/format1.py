@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trtq.signature import Array
+from trtq.graph.signature import Array
 from trtq.store import codec
 
 Data = dict[str, Any]

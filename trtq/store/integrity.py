@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from trtq.formats import Format
 from trtq.store.codec import Malformed
+from trtq.targets.formats import Format
 
 _INT64 = range(-(1 << 63), 1 << 63)
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from trtq import files
 from trtq.errors import InputError
-from trtq.formats import FORMATS, INT8, Format, QuantSpec
 from trtq.graph.operators import LAYER_OPS, WORKING_OPS
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Decision, Pair, Plan, ScaleGroup, TargetPlan
 from trtq.plan.settings import METHODS
 from trtq.store import codec, format1, integrity, strict_json
+from trtq.system import files
+from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
 
 PLAN_FORMAT = 2
 _FLOAT_TYPES = ("fp16", "fp32")

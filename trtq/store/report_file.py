@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trtq.graph.signature import ENDS, Declared
 from trtq.results import REPORT_FORMAT, Calibration, EngineInfo, Report
-from trtq.signature import ENDS, Declared
 from trtq.store import codec
 
 # Written with null values when absent, so that `report["engine"]["backend"]` always works.

@@ -13,11 +13,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtq import files
-from trtq.progress import log, warn
 from trtq.results import Accuracy, Fallback, Tuning
 from trtq.store import codec
 from trtq.store.fallback_file import BuildKey
+from trtq.system import files
+from trtq.system.progress import log, warn
 
 TUNING_FORMAT = 1
 _FOLDER = "tuning"

@@ -1,0 +1,1 @@
+"""Measuring a model, winning accuracy back, and holding a result to its goals."""

@@ -1,0 +1,53 @@
+"""What calibration learned about a model. Any plan for it can be drawn from this without data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trtq.accuracy.calibration.histogram import Histogram
+from trtq.graph.signature import Shape
+from trtq.plan.attention import Surveyed
+from trtq.plan.plan import Adjustment
+from trtq.results import Accuracy
+from trtq.targets.formats import INT8, Format
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """The output noise of clipping a tensor at each of `recover.noise.THRESHOLDS * unit`."""
+
+    unit: float
+    curve: np.ndarray[Any, Any]
+    format: Format = INT8
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What was measured of the plan with the layers in `floats` moved to float, for a target."""
+
+    floats: tuple[str, ...]
+    accuracy: Accuracy
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationStats:
+    """Histograms are those after smoothing. The fields from `recovery` on need gradients."""
+
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    macs: dict[str, int] = field(default_factory=dict)
+    fp32: dict[str, str] = field(default_factory=dict)
+    exact_layers: dict[str, str] = field(default_factory=dict)  # not to be quantized, and why
+    counts: dict[str, int] = field(default_factory=dict)  # a histogram's values in each channel
+    peaks: dict[str, float] = field(default_factory=dict)  # of every float tensor, in any run
+    input_shapes: dict[str, Shape] = field(default_factory=dict)  # the largest behind those
+    recovery: tuple[Adjustment, ...] = ()
+    sensitivity: dict[str, Sensitivity] = field(default_factory=dict)
+    shares: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: its tensors' noise
+    weight_noise: dict[str, float] = field(default_factory=dict)
+    better_in_int8: tuple[str, ...] = ()  # layers, where both that and FP8 were allowed
+    suspects: tuple[int, ...] = ()  # fitted runs that are predicted to fare far worse than the rest
+    variants: tuple[Variant, ...] = ()
+    attention: Surveyed | None = None  # if any block is quantized by default

@@ -1,0 +1,98 @@
+"""Each layer's noise in the outputs that miss the floor.
+
+Predictions are of all outputs together, and the floor is on each. A decoder's last layers reach
+only a few of its sixty outputs, and those are the worst.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trtq.accuracy.evaluate.gradient import map_gradients, probe_runs
+from trtq.accuracy.guard.guard import Measured
+from trtq.graph.ir import Graph
+from trtq.graph.signature import Array, Shape
+from trtq.plan.placement import quantized_edges
+from trtq.plan.plan import Plan
+from trtq.samples.store import Samples
+
+_RUNS = 8  # a sum over a whole tensor needs few
+_SHARPNESS = 3  # a power: the worst outputs are the last to pass, so they decide
+_PASSING = 0.001  # of the worst output's weight, for one that meets the floor
+
+
+def focused(
+    graph: Graph,
+    start: Measured,
+    floor_db: float,
+    samples: Samples,
+    runs: Sequence[int],
+    *,
+    shapes: Mapping[str, Shape],
+    weights: Mapping[str, Array],
+    device: str,
+) -> Measured:
+    """`start`, with each layer's noise weighed by what the outputs that it reaches must lose.
+
+    `weights` are a `Judge`'s.
+    """
+    plan = start.plan
+    if start.low_db >= floor_db or len(weights) < 2 or not plan.quantized_layers:
+        return start
+    edges = quantized_edges(graph, plan.quantized_layers, ())
+    chosen = probe_runs(runs, shapes, edges, _RUNS)
+
+    def squared_gradients(weights: Mapping[str, Array]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for found in map_gradients(
+            lambda _, gradients: gradients.edges,
+            graph,
+            samples,
+            chosen,
+            shapes=shapes,
+            weights=weights,
+            edges=edges,
+            device=device,
+        ):
+            totals.update({edge.node: each for edge, each in found.items() if np.isfinite(each)})
+        return totals
+
+    excess = _excess_noise(start, floor_db, weights)
+    alike = squared_gradients(weights)
+    weighed = squared_gradients(
+        {n: each * np.float32(excess[n] ** 0.5) for n, each in weights.items()}
+    )
+    noises = {
+        name: (plan.layers[name].noise or 0.0) * weighed[name] / alike[name]
+        for name in plan.quantized_layers
+        if alike[name] > 0
+    }
+    return Measured(_with_noises(plan, noises), start.accuracy)
+
+
+def unfocused(result: Measured, start: Measured) -> Measured:
+    """`result`, with the noises that `start` had before it was focused."""
+    noises = {name: each.noise for name, each in start.plan.layers.items()}
+    return Measured(_with_noises(result.plan, noises), result.accuracy)
+
+
+def _excess_noise(
+    start: Measured, floor_db: float, tensors: Mapping[str, Array]
+) -> dict[str, float]:
+    """How far each judged tensor is past the noise that the floor allows, with 1 for the worst."""
+    needed_db = floor_db + start.sqnr_db - start.low_db
+    excess = dict.fromkeys(tensors, 0.0)
+    for output in start.accuracy.outputs:
+        name = output.name if output.name in excess else output.name.partition(", part ")[0]
+        if name in excess:
+            excess[name] = max(excess[name], 10 ** ((needed_db - output.sqnr_db) / 10) - 1)
+    worst = max(excess.values()) or 1.0
+    return {name: max((each / worst) ** _SHARPNESS, _PASSING) for name, each in excess.items()}
+
+
+def _with_noises(plan: Plan, noises: Mapping[str, float | None]) -> Plan:
+    return plan.with_layers({n: replace(plan.layers[n], noise=each) for n, each in noises.items()})

@@ -1,0 +1,73 @@
+"""Quantize attention blocks, those with the least noise first, while that costs little."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from trtq.accuracy.guard.guard import Guard, Measured
+from trtq.graph.ir import Graph
+from trtq.plan.attention import KERNELS, Block
+from trtq.plan.layer_formats import quantized_decision
+from trtq.plan.plan import Plan
+from trtq.targets.formats import FP8, INT8
+
+# FP8 has the same relative error on every tensor, so a block's four pairs always cost their share.
+_MOST_LOSS_DB = {INT8: 1.0, FP8: 2.0}
+_PLANNED = 0.8  # of that loss, by the predictions, which leaves room for their error
+# At this many times the loss, half of the blocks would still lose too much. Predictions miss that
+# many small probabilities all round to zero.
+_HOPELESS = 3.0
+_MOST_TRIALS = 2
+
+
+def with_fused_attention(
+    graph: Graph, start: Measured, blocks: Collection[Block], guard: Guard, other_noise: float
+) -> Measured:
+    """`start` meets the targets, and so does the result. `other_noise` is predicted noise that no
+    layer answers for."""
+    chosen = _affordable(start.plan, blocks, other_noise) if blocks else []
+    for _ in range(_MOST_TRIALS):
+        if not chosen:
+            break
+        plan = _fusing(graph, start.plan, chosen)
+        accuracy = guard.passed(plan, f"Trying {len(chosen)} attention blocks in {plan.format}")
+        if accuracy is not None:
+            loss = start.sqnr_db - Measured(plan, accuracy).sqnr_db
+            if loss <= _MOST_LOSS_DB[plan.format]:
+                return Measured(plan, accuracy)
+            if loss > _HOPELESS * _MOST_LOSS_DB[plan.format]:
+                break
+        chosen = chosen[: len(chosen) // 2]
+    return start
+
+
+def _affordable(plan: Plan, blocks: Collection[Block], other_noise: float) -> list[Block]:
+    def noise(names: Collection[str]) -> float:
+        return sum(plan.layers[name].noise or 0.0 for name in names)
+
+    growth = 10 ** (_PLANNED * _MOST_LOSS_DB[plan.format] / 10)
+    room = (growth - 1) * (noise(plan.quantized_layers) + other_noise)
+    chosen = []
+    for block in sorted(blocks, key=lambda block: noise(block.products)):
+        if _is_open(plan, block) and noise(block.products) <= room:
+            chosen.append(block)
+            room -= noise(block.products)
+    return chosen
+
+
+def _is_open(plan: Plan, block: Block) -> bool:
+    """Whether the products are free to move, and the rest of the fused form is there."""
+    lacks_a_pair = block.projection not in plan.quantized_layers
+    if lacks_a_pair and KERNELS[plan.format].needs_fifth_pair:
+        return False
+    is_free = not any(plan.layers[name].pinned or name in plan.fp32 for name in block.products)
+    return is_free and plan.remainder == "fp16"
+
+
+def _fusing(graph: Graph, plan: Plan, blocks: Sequence[Block]) -> Plan:
+    nodes, layers = graph.by_name(), {}
+    for name in (name for block in blocks for name in block.products):
+        decision = replace(plan.layers[name], reason="fused attention, which loses little here")
+        layers[name] = quantized_decision(decision, nodes[name], plan.format)
+    return plan.with_layers(layers)

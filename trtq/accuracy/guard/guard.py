@@ -1,0 +1,346 @@
+"""Widen the nodes that FP16 harms, spare the few layers that hurt most, and move more to float
+until the targets hold.
+
+The guard only edits plans. Its caller says how one is measured.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from trtq.accuracy.guard import search
+from trtq.accuracy.guard.costs import SparingCosts
+from trtq.errors import CheckError
+from trtq.graph.ir import Graph
+from trtq.plan.placement import residual_adds, without_float_shortcuts
+from trtq.plan.plan import Plan
+from trtq.results import Accuracy
+from trtq.system.progress import log
+
+MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its simulation
+NOISE_DB = 1.0  # a smaller difference between two plans could be chance
+_HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
+_MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
+_POOR_DB = 25.0  # below it a task's answers change, so any gain beyond chance is worth sparing for
+_WORTH_THE_BYTES_DB = 0.5
+_LOOSER = 1.5  # which costs the activations 3.5 dB, so it wins only where clipping costs more
+# A metric's shortfall, as the dB that steer the search. They decide no verdict.
+_METRIC_MET_DB = -3.0
+_MOST_METRIC_DB = 10.0
+_NO_DROP_ALLOWED_DB = 6.0
+
+
+class Measured(NamedTuple):
+    plan: Plan
+    accuracy: Accuracy
+
+    @property
+    def sqnr_db(self) -> float:
+        return -math.inf if self.accuracy.sqnr_db is None else self.accuracy.sqnr_db
+
+    @property
+    def low_db(self) -> float:
+        """The figure that the floor is on."""
+        low = self.accuracy.sqnr_low_db
+        return self.sqnr_db if low is None else low
+
+
+@dataclass(frozen=True)
+class MetricTarget:
+    """`score` may fall at most `max_drop` below the float model's `reference`."""
+
+    score: Callable[[Measured], float]
+    reference: float
+    max_drop: float
+
+
+class _Trial(NamedTuple):
+    layers: list[str]
+    least_gain_db: float
+    reason: str = "spared: it causes much error for little work"
+
+
+class Guard:
+    """`measure(plan, label)` simulates a plan; the label is for the progress display.
+    `fp16_nodes(plan)` lists the nodes that it runs in FP16, in the graph's order."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        measure: Callable[[Plan, str], Accuracy],
+        floor_db: float,
+        metric: MetricTarget | None = None,
+        fp16_nodes: Callable[[Plan], Sequence[str]] = lambda plan: (),
+    ) -> None:
+        self._graph, self._measure, self._fp16_nodes = graph, measure, fp16_nodes
+        self._floor, self._metric = floor_db, metric
+
+    def measure(self, plan: Plan, label: str = "Measuring accuracy") -> Measured:
+        measured = Measured(plan, self._measure(plan, label))
+        figures = f"{measured.sqnr_db:.1f} dB, low end {measured.low_db:.1f}"
+        if agreement := measured.accuracy.agreement:
+            figures += f", {agreement.kind} agreement {agreement.value:.3f}"
+        log.info("%s: %s", label, figures)
+        return measured
+
+    def widen(self, start: Measured) -> Measured:
+        """Move to FP32 the few nodes where FP16 does harm, if it does."""
+        if start.sqnr_db >= search.GOOD_ENOUGH_DB:
+            return start
+        return self._without_harm(start, self._all_in_fp32(start))
+
+    def _without_harm(self, start: Measured, wide: Measured) -> Measured:
+        if wide.sqnr_db - start.sqnr_db < search.WORTHWHILE_DB:
+            return start
+        goal = min(wide.sqnr_db - NOISE_DB, _HARMLESS_DB)
+        found = self._fewest_in_fp32(start, wide, lambda each: each.sqnr_db >= goal)
+        macs = start.plan.layer_macs
+        added = found.plan.fp32.keys() - start.plan.fp32.keys()
+        is_costly = sum(macs.get(name, 0) for name in added) > _MOST_WIDENED * sum(macs.values())
+        return start if is_costly and start.low_db >= self._floor else found
+
+    def loosen(self, start: Measured) -> Measured:
+        """Give every range more room, if the judged samples are clipped so that this is better."""
+        if not start.plan.groups:
+            return start
+        groups = tuple(each.widened(_LOOSER) for each in start.plan.groups)
+        measured = self.measure(replace(start.plan, groups=groups), "Trying wider ranges")
+        return measured if measured.sqnr_db - start.sqnr_db >= search.WORTHWHILE_DB else start
+
+    def spare(
+        self, start: Measured, other_noise: float, costs: SparingCosts = search.UNKNOWN_COSTS
+    ) -> Measured:
+        """Keep a few cheap, harmful layers in float, if that measures better.
+
+        `other_noise` is predicted noise that no layer answers for.
+        """
+        if start.sqnr_db >= search.GOOD_ENOUGH_DB:
+            return start
+        for trial in _sparing_trials(start, other_noise, costs):
+            plan = start.plan.sparing(trial.layers, trial.reason)
+            plan = replace(plan, residuals=without_float_shortcuts(self._graph, plan))
+            measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
+            if measured.sqnr_db - start.sqnr_db >= trial.least_gain_db:
+                return measured
+        return start
+
+    def hold(self, start: Measured, costs: SparingCosts = search.UNKNOWN_COSTS) -> Measured:
+        """The plan with the least moved that meets the targets. Raises CheckError if none does."""
+        found = self._search(start, costs)
+        if not self._meets(found):
+            found = self._after_widening(start, found, costs)
+        if not self._meets(found):
+            raise CheckError(self._failure(found))
+        return Measured(found.plan, replace(found.accuracy, min_sqnr_db=self._floor))
+
+    def passed(self, plan: Plan, label: str) -> Accuracy | None:
+        """The accuracy of `plan` as it is, if that meets the targets."""
+        measured = self._scored(self.measure(plan, label))
+        return (
+            replace(measured.accuracy, min_sqnr_db=self._floor) if self._meets(measured) else None
+        )
+
+    def _search(self, start: Measured, costs: SparingCosts) -> Measured:
+        """If no number of layers in float is enough, the plan with all of them moved."""
+        start = self._scored(start) if start.low_db >= self._floor else start
+        if self._meets(start):
+            return start
+        order, tried = search.ranked(start.plan, costs), {0: start}
+        goal = self._floor + MARGIN_DB if start.low_db < self._floor else self._floor
+
+        def shortfall_db(each: Measured) -> float:
+            is_last = each is tried.get(len(order))
+            if not is_last and self._is_lucky(each, start):
+                return NOISE_DB
+            return max(goal - each.low_db, self._metric_shortfall_db(each))
+
+        def try_moving(count: int) -> float:
+            plan = self._moved(start.plan, order[:count])
+            tried[count] = self.measure(
+                plan, f"Trying {count} of {len(order)} more layers in float"
+            )
+            if tried[count].low_db >= self._floor:
+                tried[count] = self._scored(tried[count])
+            return shortfall_db(tried[count])
+
+        noises = [start.plan.layers[name].noise or 0.0 for name in order]
+        count = search.fewest_to_move(noises, try_moving, shortfall_db(start))
+        if count is not None:
+            return tried[count]
+        # Nothing had the margin to spare, but one may still meet the targets themselves.
+        passing = [each for each in tried.values() if self._meets(each)]
+        return max(passing, key=lambda each: each.low_db, default=tried[len(order)])
+
+    def _after_widening(self, start: Measured, floated: Measured, costs: SparingCosts) -> Measured:
+        """`floated` has no layer left to move, and still misses a target. FP16 may be the cause."""
+        if floated.plan is start.plan and not start.plan.quantized_layers:
+            return self._widened_to_the_targets(floated)
+        if floated.sqnr_db >= search.GOOD_ENOUGH_DB:
+            return floated
+        wide = self._all_in_fp32(floated)
+        widened = self._without_harm(floated, wide)
+        if widened is floated:  # with no layer left, only FP32 itself can show whose fault it is
+            return floated if floated.plan.quantized_layers or self._meets(wide) else wide
+        if floated.plan is start.plan:
+            return self._scored(widened)
+        return self._search(self.measure(replace(start.plan, fp32=widened.plan.fp32)), costs)
+
+    def _widened_to_the_targets(self, start: Measured) -> Measured:
+        """For a float engine. One with nothing left in FP16 is not what was asked for."""
+        wide = self._scored(self._all_in_fp32(start))
+        if not self._meets(wide):
+            return wide
+        found = self._fewest_in_fp32(start, wide, lambda each: self._meets(self._scored(each)))
+        is_harmed = start.sqnr_db < search.GOOD_ENOUGH_DB
+        return start if found is wide and not is_harmed else self._scored(found)
+
+    def _all_in_fp32(self, start: Measured) -> Measured:
+        nodes = self._fp16_nodes(start.plan)
+        return self.measure(_widened(start.plan, nodes), "Trying without FP16") if nodes else start
+
+    def _fewest_in_fp32(
+        self, start: Measured, wide: Measured, is_enough: Callable[[Measured], bool]
+    ) -> Measured:
+        best = wide
+
+        def try_widening(nodes: Collection[str]) -> bool:
+            nonlocal best
+            trial = self.measure(_widened(start.plan, nodes), f"Trying {len(nodes)} nodes in FP32")
+            best = trial if is_enough(trial) else best
+            return best is trial
+
+        search.fewest_to_widen(self._fp16_nodes(start.plan), try_widening)
+        return best
+
+    def _moved(self, plan: Plan, layers: list[str]) -> Plan:
+        moved = plan.sparing(layers, "moved by the accuracy guard")
+        fusing = set(residual_adds(self._graph, moved.quantized_layers))
+        return replace(moved, residuals=tuple(name for name in plan.residuals if name in fusing))
+
+    def _scored(self, measured: Measured) -> Measured:
+        if self._metric is None or measured.accuracy.metric is not None:
+            return measured
+        score, reference = self._metric.score(measured), self._metric.reference
+        log.info("The metric is %.6g, and the float model's %.6g", score, reference)
+        accuracy = replace(measured.accuracy, metric=score, float_metric=reference)
+        return Measured(measured.plan, accuracy)
+
+    def _is_lucky(self, trial: Measured, start: Measured) -> bool:
+        """Whether `trial` meets the metric that `start` missed by chance: its error is no smaller,
+        and its score differs by less than scores scatter."""
+        before, after = start.accuracy.metric, trial.accuracy.metric
+        if self._metric is None or before is None or after is None:
+            return False
+        if self._metric_shortfall_db(trial) > 0 or trial.sqnr_db - start.sqnr_db >= NOISE_DB:
+            return False
+        agreement = start.accuracy.agreement
+        is_agreement = agreement is not None and agreement.value == before
+        scatter = (
+            2 * agreement.standard_error if agreement and is_agreement else self._metric.max_drop
+        )
+        return after - before <= scatter
+
+    def _metric_shortfall_db(self, measured: Measured) -> float:
+        """Positive if the drop is too large. A drop is taken to grow with the noise's power."""
+        if self._metric is None or measured.accuracy.metric is None:
+            return -math.inf
+        drop, allowed = self._metric.reference - measured.accuracy.metric, self._metric.max_drop
+        if not exceeds(drop, allowed):
+            return _METRIC_MET_DB
+        if not allowed:
+            return _NO_DROP_ALLOWED_DB
+        return min(10 * math.log10(drop / allowed), _MOST_METRIC_DB)
+
+    def _meets(self, measured: Measured) -> bool:
+        if self._metric is not None and measured.accuracy.metric is None:
+            return False
+        return measured.low_db >= self._floor and self._metric_shortfall_db(measured) <= 0
+
+    def _failure(self, last: Measured) -> str:
+        plan, accuracy = last
+        if self._metric is None or last.low_db < self._floor:
+            missed, remedies = missed_floor(accuracy, self._floor), ["lower --min-sqnr"]
+        else:
+            missed, remedies = missed_metric(accuracy, self._metric.max_drop), ["raise --max-drop"]
+        pinned = plan.quantized_layers
+        if plan.model_pairs:
+            state = "with the Q/DQ nodes that the model came with"
+        elif pinned:
+            state = f"with the {len(pinned)} layers that --include or --plan keep in {plan.format}"
+            remedies.append("let the guard move them")
+        elif self._fp16_nodes(plan):
+            state = f"even with no layer in {plan.format}"
+            is_quantizing = plan.groups or plan.format.is_for_weights_alone
+            remedies.append("try --remainder fp32" if is_quantizing else "build without --fp16")
+        else:
+            state = "even with everything in FP32"
+            if last.sqnr_db < search.GOOD_ENOUGH_DB:
+                remedies = ["report this, since trtq's own rewriting of the model is the cause"]
+        advice = ", or ".join(remedies)
+        return (
+            f"the accuracy target cannot be met: {missed}, {state}. Nothing was written. "
+            f"{advice[0].upper()}{advice[1:]}."
+        )
+
+
+def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+    plan = start.plan
+    if costs.growth:
+        layers = search.harmful_for_their_size(plan, costs)
+        budget = f"{search.MOST_GROWTH:.0%} more bytes in all"
+        reason = f"spared: it causes much error for its size, within a budget of {budget}"
+        return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
+    harmful = search.cheap_and_harmful(plan, other_noise, costs)
+    costless = search.without_work(plan, harmful)
+    least_gain_db = NOISE_DB if start.sqnr_db < _POOR_DB else search.WORTHWHILE_DB
+    trials = []
+    if harmful != costless and _may_gain(start, harmful, other_noise, least_gain_db):
+        trials.append(_Trial(harmful, least_gain_db))
+    if costless:
+        trials.append(_Trial(costless, least_gain_db=0.0))
+    return trials
+
+
+def _may_gain(start: Measured, layers: list[str], other_noise: float, gain_db: float) -> bool:
+    """Whether sparing `layers` would gain that much at best: if they cause twice what is predicted
+    of them, and all the noise that nothing predicted."""
+    noises = {name: start.plan.layers[name].noise or 0.0 for name in start.plan.quantized_layers}
+    measured, predicted = 10 ** (-start.sqnr_db / 10), sum(noises.values()) + other_noise
+    left = min(predicted, measured) * (1 - 2 * sum(noises[name] for name in layers) / predicted)
+    return left <= measured * 10 ** (-gain_db / 10)
+
+
+def _widened(plan: Plan, nodes: Collection[str]) -> Plan:
+    return replace(plan, fp32=dict.fromkeys(nodes, "FP16 measurably harms the outputs") | plan.fp32)
+
+
+def exceeds(drop: float, allowed: float) -> bool:
+    """1 - 0.98 is a hair over 0.02."""
+    return drop > allowed and not math.isclose(drop, allowed)
+
+
+def missed_floor(accuracy: Accuracy, floor_db: float) -> str:
+    worst = min(accuracy.outputs, key=lambda output: output.sqnr_db)
+    reached = f"{worst.name!r} reaches {worst.sqnr_db:.1f} dB"
+    if accuracy.sqnr_low_db is not None and worst.sqnr_db >= floor_db:
+        reached += f" and on fresh data may reach only {accuracy.sqnr_low_db:.1f}"
+    return f"{reached}, below --min-sqnr {floor_db:g}"
+
+
+def missed_metric(accuracy: Accuracy, max_drop: float) -> str:
+    return (
+        f"the metric falls from {accuracy.float_metric:.6g} to {accuracy.metric:.6g}, by more than "
+        f"--max-drop {max_drop:g}"
+    )
+
+
+def require_floor(accuracy: Accuracy, floor_db: float, subject: str) -> None:
+    """For a result that there is no search over."""
+    if accuracy.sqnr_low_db is not None and accuracy.sqnr_low_db < floor_db:
+        raise CheckError(
+            f"in {subject}, {missed_floor(accuracy, floor_db)}. It was not written. Lower the "
+            "target, or keep more in float with --exclude or --remainder fp32."
+        )

@@ -1,0 +1,216 @@
+"""One pass over the calibration runs, of which the first few go backward as well.
+
+For each channel of each quantized tensor it finds how often each value occurs, and how much an
+error there matters. Every later choice of recovery is made from these tables, with no more passes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trtq.accuracy.calibration.collect import (
+    ChannelStats,
+    Observations,
+    Wanted,
+    by_channel,
+    collect,
+)
+from trtq.accuracy.evaluate.gradient import (
+    USUAL_RUNS,
+    Gradients,
+    Thinning,
+    gradient_workers,
+    map_gradients,
+    probe_runs,
+)
+from trtq.accuracy.recover.tables import GrowingTable
+from trtq.graph.ir import Graph
+from trtq.graph.signature import Array, Shape
+from trtq.plan.placement import Edge
+from trtq.samples.store import Samples
+from trtq.system.threads import ForEach, each_layer, spare_cores
+
+_MOST_RUNS = 128
+_ENOUGH_EFFECTIVE_RUNS = 20
+_ENOUGH_VALUES = 1000  # of a channel in one run
+_STRIDES = (13, 11, 7, 5, 3)
+
+
+@dataclass
+class Probe:
+    """Sums over `runs`. Tables are [channel, signed bin], kept apart for alternate runs."""
+
+    runs: int = 0
+    tabulated: dict[str, float] = field(default_factory=dict)  # the share of each run's values
+    counts: dict[tuple[str, int], Array] = field(default_factory=dict)
+    weights: dict[tuple[str, int], Array] = field(default_factory=dict)  # sum(g**2)
+    drift: dict[str, Array] = field(default_factory=dict)  # a run's mean minus the mean, squared
+    edges: dict[Edge, Any] = field(default_factory=dict)
+    squares: dict[str, Array] = field(default_factory=dict)  # by layer and output: sum(g**2)
+    coherent: dict[str, Array] = field(default_factory=dict)  # likewise: sum(g)**2
+    # For each run: sum(g**2 * range**2), which its noise is proportional to; its signal.
+    noises: list[float] = field(default_factory=list)
+    signals: list[float] = field(default_factory=list)
+
+
+def run_probe(
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    wanted: Wanted,
+    *,
+    shapes: Mapping[str, Shape],
+    weights: Mapping[str, Array],
+    edges: Sequence[Edge],
+    device: str,
+) -> tuple[Probe, Observations]:
+    """The observations are of all `runs`, and each runs once. `wanted` has the axis of each tensor
+    on an edge.
+
+    It probes more than the usual number of runs only while a few of them outweigh the rest.
+    """
+    thinning = _thinning(wanted.axes, shapes)
+    sums = _Sums(wanted.axes, thinning)
+    probed = map_gradients(
+        sums.reduce,
+        graph,
+        samples,
+        probe_runs(runs, shapes, edges, _MOST_RUNS),
+        shapes=shapes,
+        weights=weights,
+        edges=edges,
+        device=device,
+        thinning=thinning,
+        wanted=wanted,
+    )
+    # Tabulating keeps up with two workers in this thread alone.
+    workers = min(gradient_workers(graph, shapes, edges, device), 2)
+    with contextlib.closing(probed), spare_cores(workers) as for_each:
+        for run in probed if edges else ():
+            sums.add(run, for_each)
+            del run  # or it would stay in memory beside the next
+            may_stop = sums.runs >= USUAL_RUNS and sums.runs % 2 == 0  # with equal halves
+            if may_stop and _effective_runs(sums.noises()) >= _ENOUGH_EFFECTIVE_RUNS:
+                break
+    done = sums.runs
+    observed = collect(graph, samples, runs[done:], shapes, wanted, device, first_position=done)
+    observed.absorb(sums.observed)
+    return sums.finished(observed), observed
+
+
+class _Run(NamedTuple):
+    gradients: Gradients  # without its values and slopes
+    pairs: dict[str, tuple[Array, Array]]  # those, thinned, as [before, channel, after]
+
+
+class _Sums:
+    """A probe in the making. Runs are added in order, so that the sums are the same every time."""
+
+    def __init__(self, axes: Mapping[str, int | None], thinning: Mapping[str, Thinning]) -> None:
+        self._axes, self._strides = axes, {name: each.stride for name, each in thinning.items()}
+        self.observed, self._probe = Observations(), Probe()
+        self._tables: dict[tuple[str, int], GrowingTable] = {}
+        self._edges: list[dict[Edge, float]] = []  # of each run
+        self._means: dict[str, list[Array]] = {}  # of each run's channels
+
+    @property
+    def runs(self) -> int:
+        return self._probe.runs
+
+    def reduce(self, position: int, found: Gradients) -> _Run:
+        """Several threads may call this at once."""
+        pairs = {}
+        for name, slopes in found.slopes.items():
+            stride = self._strides.get(name, 1)
+            x = by_channel(found.values[name], self._axes[name])[:, :, position % stride :: stride]
+            pairs[name] = np.ascontiguousarray(x), slopes.reshape(x.shape)
+        found.values, found.slopes = {}, {}
+        return _Run(found, pairs)
+
+    def add(self, run: _Run, for_each: ForEach) -> None:
+        probe, found, half = self._probe, run.gradients, self.runs % 2
+        channels = found.observed.halves[half]
+
+        def tabulate(name: str) -> None:
+            x, g = run.pairs.pop(name)
+            if (name, half) not in self._tables:
+                self._tables[name, half] = GrowingTable(x.shape)
+            with np.errstate(all="ignore"):
+                self._tables[name, half].add(x, g, channels[name].largest)
+
+        for name in run.pairs:
+            self._means.setdefault(name, []).append(channels[name].mean.astype(np.float32))
+        for_each(tabulate, list(run.pairs))
+        with np.errstate(all="ignore"):
+            _add_to(probe.squares, {name: rows.sum(0) for name, rows in found.squares.items()})
+            _add_to(probe.coherent, {name: (rows**2).sum(0) for name, rows in found.sums.items()})
+        self._edges.append({edge: _finite(each) for edge, each in found.edges.items()})
+        _add_to(probe.edges, self._edges[-1])
+        probe.signals.append(_finite(sum(each.item() for each in found.signals.values())))
+        probe.runs += 1
+        self.observed.absorb(found.observed)
+
+    def noises(self, observed: Observations | None = None) -> list[float]:
+        """By the ranges in `observed`, or else by those so far."""
+        ranges = {n: each.largest for n, each in (observed or self.observed).histograms.items()}
+        return [sum(g2 * ranges[e.tensor] ** 2 for e, g2 in run.items()) for run in self._edges]
+
+    def finished(self, observed: Observations) -> Probe:
+        """`observed` is of all calibration runs."""
+        probe, channels = self._probe, {name: _whole(observed, name) for name in self._means}
+
+        def finish(key: tuple[str, int]) -> tuple[Array, Array]:
+            counts, weights = self._tables.pop(key).finished(channels[key[0]].largest)
+            stride = self._strides.get(key[0], 1)
+            return stride * counts, stride * weights
+
+        keys = sorted(self._tables)
+        for key, tables in zip(keys, each_layer(finish, keys), strict=True):
+            probe.counts[key], probe.weights[key] = tables
+        for name, means in self._means.items():
+            probe.tabulated[name] = len(means) / self._strides.get(name, 1)
+            probe.drift[name] = np.square(np.array(means) - channels[name].mean).sum(0)
+        probe.noises = self.noises(observed)
+        return probe
+
+
+def _whole(observed: Observations, name: str) -> ChannelStats:
+    first, *others = (half[name] for half in observed.halves if name in half)
+    return sum(others, first)
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else 0.0
+
+
+def _add_to(totals: dict[Any, Any], terms: Mapping[Any, Any]) -> None:
+    for key, term in terms.items():
+        if not np.isfinite(term).all():
+            term = np.nan_to_num(term, posinf=0, neginf=0)
+        totals[key] = totals.get(key, 0) + term
+
+
+def _effective_runs(noises: Sequence[float]) -> float:
+    """Kish's effective sample size. It is small where a few runs hold most of the gradient, as the
+    images with something in them do for a detector."""
+    return float(np.sum(noises) ** 2 / np.square(noises).sum()) if any(noises) else 0.0
+
+
+def _thinning(axes: Mapping[str, int | None], shapes: Mapping[str, Shape]) -> dict[str, Thinning]:
+    """Of a large image, every few positions are enough. A prime visits all rows and columns."""
+    thinning = {}
+    for name, axis in axes.items():
+        shape = shapes.get(name, ())
+        leading_axes = 0 if axis is None or not shape else axis % len(shape) + 1
+        positions = math.prod(shape[leading_axes:])
+        for stride in _STRIDES:
+            if positions % stride and positions >= stride * _ENOUGH_VALUES:
+                thinning[name] = Thinning(leading_axes, stride)
+                break
+    return thinning

@@ -1,0 +1,134 @@
+"""Round a layer's weights so that their errors cancel on the inputs that it really sees.
+
+Neighbouring pixels and related channels make that worth several dB. It is fitted to most of the
+samples, and kept only if it lowers the error on the others.
+
+The work grows with the square of a layer's width. So an INT8 layer takes part only if its share of
+the noise pays for that. In FP8 and INT4 every weight hurts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from trtq.accuracy.recover.gptq import compensated
+from trtq.accuracy.recover.layer_inputs import LayerInputs
+from trtq.accuracy.recover.technique import Evidence, Needs, Recovered, Technique
+from trtq.graph.constants import size_of
+from trtq.graph.layers import Weighted
+from trtq.graph.signature import Array
+from trtq.plan.edits import code_edit, narrowings
+from trtq.plan.plan import Edit
+from trtq.plan.scales import weight_scales
+from trtq.system.progress import track
+from trtq.system.threads import each_layer
+from trtq.targets.formats import INT8, Format, QuantSpec
+
+_MOST_ROWS = 8192
+_MOST_ROWS_OF_GROUPS = 2048  # each has few inputs
+_ROWS_PER_INPUT = 8  # in INT8, where a weight's noise is the lesser part
+_FEWEST_ROWS = 512
+_WIDEST_PATCH = 1200  # of an INT8 convolution: gathering wider ones costs more than they gain
+_ALL_NOISE_IS_WORTH = 2e12  # multiply-accumulates, which is about twenty seconds
+_WORK_OF_A_STEP = 2e6  # in the same unit: Python's time for one input
+_WORK_OF_A_WEIGHT = 4e3
+_WORTHWHILE = 0.95  # of the noise with the nearest codes
+_WEIGHTS_AT_ONCE = 1 << 22  # which bounds the memory
+
+
+class WeightRounding(Technique):
+    name = "rounding"
+    summary = "weights re-rounded"
+
+    def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
+        able = [x for x in layers if x.node.op != "ConvTranspose" and x.scale_axis is not None]
+        counts = [(layer, _rows_for(layer, specs[layer.node.name].format)) for layer in able]
+        return Needs(rows=[(layer, count) for layer, count in counts if count])
+
+    def fit(self, evidence: Evidence, recovered: Recovered) -> None:
+        layers, specs = recovered.scaled_layers(evidence), evidence.formats.weights
+        noise, nodes = recovered.noise_after_sparing(), evidence.graph.by_name()
+
+        def pays(layer: Weighted) -> bool:
+            own, rows = recovered.weight_noise[layer.node.name], evidence.rows.count(layer)
+            return own * _ALL_NOISE_IS_WORTH >= noise * _work(layer, rows)
+
+        able = [x for x, _ in self.needs([layer for layer, _ in layers], specs).rows]
+        names = {x.node.name for x in able if specs[x.node.name].format is not INT8 or pays(x)}
+        alike: dict[tuple[str, bool, Hashable], list[Weighted]] = {}  # these share a covariance
+        for layer, tensor in layers:
+            if layer.node.name in names:
+                has_bias = evidence.has_bias(Weighted(nodes[layer.node.name], layer.slot))
+                key = tensor, has_bias, evidence.rows.reading(layer.node.name)
+                alike.setdefault(key, []).append(layer)
+        narrowed = narrowings(recovered.adjustments)
+
+        def rounded(key: tuple[str, bool, Hashable]) -> list[tuple[Edit, float]]:
+            (tensor, has_bias, _), readers = key, alike[key]
+            # Bias correction removes the mean's error.
+            mean = evidence.activations[tensor].mean * has_bias
+            inputs = evidence.layer_inputs(readers[0], tensor, mean, recovered.gains[tensor])
+            if inputs is None:
+                return []
+            fits = (
+                _fit_layer(layer, specs[layer.node.name], narrowed.get(layer.node.name), inputs)
+                for layer in readers
+            )
+            return [fit for fit in fits if fit]
+
+        for fits in track(each_layer(rounded, alike), "Rounding weights", len(alike)):
+            for edit, noise_left in fits:
+                recovered.add(self, specs[edit.node], edit, noise_left)
+
+
+def _rows_for(layer: Weighted, format: Format) -> int:
+    most, width = _MOST_ROWS_OF_GROUPS if layer.groups > 1 else _MOST_ROWS, layer.inputs_per_output
+    if format is not INT8:
+        return most
+    if math.prod(layer.weight.shape[2:]) > 1 and width > _WIDEST_PATCH:
+        return 0
+    return min(max(_ROWS_PER_INPUT * width, _FEWEST_ROWS), most)
+
+
+def _work(layer: Weighted, rows: int) -> float:
+    """Of the covariance, its factors and the rounding itself."""
+    width, weights = layer.inputs_per_output, size_of(layer.weight)
+    products = layer.groups * width**2 * (rows / 2 + width) + weights * (width + rows / 4)
+    return products + width * _WORK_OF_A_STEP + weights * _WORK_OF_A_WEIGHT
+
+
+def _fit_layer(
+    layer: Weighted, spec: QuantSpec, narrowing: Array | None, inputs: LayerInputs
+) -> tuple[Edit, float] | None:
+    """The edit that moves its codes from the nearest ones, and the fraction of the rounding noise
+    that is then left."""
+    weight, format = layer.weight.values, spec.format
+    if 2 * np.count_nonzero(weight) <= weight.size:  # pruned: sparse kernels need its zeros
+        return None
+
+    def as_columns(values: Array) -> Array:
+        """[group, input and tap, output]"""
+        kernels = layer.kernels(np.broadcast_to(values, weight.shape))
+        return kernels.reshape(*kernels.shape[:2], -1).swapaxes(1, 2)
+
+    all_values = as_columns(weight)
+    all_steps = as_columns(spec.broadcast(weight_scales(weight, spec, narrowing), weight.ndim))
+    change, before, after = np.empty(all_values.shape, np.int8), 0.0, 0.0
+    count = max(_WEIGHTS_AT_ONCE // layer.inputs_per_output, 1)
+    for start in range(0, all_values.shape[2], count):
+        outputs = np.s_[:, :, start : start + count]
+        values, steps = (np.ascontiguousarray(each[outputs]) for each in (all_values, all_steps))
+        nearest, codes = format.nearest_codes(values / steps), np.empty_like(values)
+        for part, feedback in inputs.segments:
+            codes[:, part] = compensated(values[:, part], steps[:, part], feedback, format)
+        change[outputs] = np.clip(format.places(codes) - format.places(nearest), -127, 127)
+        before += inputs.noise(nearest * steps - values)
+        after += inputs.noise(codes * steps - values)
+    if not after < _WORTHWHILE * before:
+        return None
+    in_place = change[0] if layer.axis else change.swapaxes(1, 2)
+    edit = code_edit(layer.node.name, np.ascontiguousarray(in_place).reshape(weight.shape))
+    return edit, after / before

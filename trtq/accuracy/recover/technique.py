@@ -1,0 +1,170 @@
+"""What a recovery technique is given, and what it gives back."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from trtq.accuracy.calibration.collect import ChannelStats
+from trtq.accuracy.recover.fitted_formats import FittedFormats
+from trtq.accuracy.recover.input_rows import InputRows
+from trtq.accuracy.recover.layer_inputs import LayerInputs
+from trtq.accuracy.recover.noise import ActivationNoise, WeightNoise
+from trtq.accuracy.recover.probe import Probe
+from trtq.graph.ir import Graph
+from trtq.graph.layers import Weighted
+from trtq.graph.signature import Array, Shape
+from trtq.plan.edits import bias_input, scale_inputs
+from trtq.plan.placement import Edge
+from trtq.plan.plan import Adjustment, Edit, EditKind
+from trtq.targets.formats import UNSIGNED, QuantSpec
+
+MOST_LAYERS = 6  # that the guard spares by default
+_OFFSET_BITS = 11  # as many as the tensor itself has in FP16
+
+
+def shortened(values: Array, bits: int) -> Array:
+    """In FP32 with so many significant bits, which makes a cache entry smaller."""
+    dropped, whole = 24 - bits, values.astype(np.float32).view(np.uint32)
+    return np.asarray((whole + (1 << dropped - 1)) >> dropped << dropped).view(np.float32)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Statistics that are gathered only if a technique asks for them."""
+
+    rows: Sequence[tuple[Weighted, int]] = ()  # so many of each of these layers' inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What the samples showed about the float `graph`, before any adjustment.
+
+    Statistics come in two halves, of alternate runs: one to fit to, and one to check the fit on.
+    """
+
+    graph: Graph
+    formats: FittedFormats
+    edges: Sequence[Edge]
+    groups: Sequence[tuple[str, ...]]  # the tensors on those edges, by shared scale
+    axes: Mapping[str, int | None]  # the channel axis of each
+    readers: Mapping[str, Sequence[Weighted]]  # the layers that read each, and have a format
+    shapes: Mapping[str, Shape]
+    peaks: Mapping[str, float]
+    fixed: Collection[str]  # tensors that must keep their values
+    locked: Collection[str]  # nodes that read a pair of the model's own, and take no edit
+    halves: Mapping[str, Sequence[ChannelStats]]
+    probe: Probe
+    rows: InputRows
+    activations: Mapping[str, ActivationNoise]
+    _uncancelled: dict[str, Array] = field(default_factory=dict, init=False)
+
+    def has_bias(self, layer: Weighted) -> bool:
+        """Whether a layer of `graph` has a place for a correction."""
+        return bias_input(self.graph, layer.node) is not None
+
+    def layer_inputs(
+        self, layer: Weighted, tensor: str, mean: Array, gains: Array
+    ) -> LayerInputs | None:
+        """Its rows of `tensor`, less `mean` and times `gains`. None if it has too few."""
+        rows, (first, second) = self.rows.read(layer), self.halves[tensor]
+        peaks = (first + second).largest
+        return None if rows is None else LayerInputs(rows, layer.groups, mean, gains, peaks)
+
+    def uncancelled(self, tensor: str) -> Array:
+        """For each channel of a matrix product's input, the power that its weights' errors count
+        by once rounding has cancelled what it can."""
+        if tensor not in self._uncancelled:
+            source, layers = self.activations[tensor], self.readers[tensor]
+            mean = source.mean * all(map(self.has_bias, layers))
+            inputs = self.layer_inputs(layers[0], tensor, mean, np.ones(len(mean)))
+            self._uncancelled[tensor] = source.power if inputs is None else inputs.uncancelled[0]
+        return self._uncancelled[tensor]
+
+    def weight_noise(self, layer: Weighted) -> WeightNoise:
+        spec, source = self.formats.weights[layer.node.name], self.activations[layer.data.name]
+        return WeightNoise.of(layer, spec, source, self.probe, has_bias=self.has_bias(layer))
+
+
+@dataclass
+class Recovered:
+    """The adjustments so far, and the noise that is predicted with them."""
+
+    activations: dict[str, ActivationNoise]  # as they are shifted
+    adjustments: list[Adjustment] = field(default_factory=list)
+    gains: dict[str, Array] = field(default_factory=dict)  # by tensor: each channel's factor
+    units: dict[str, float] = field(default_factory=dict)  # the largest value of its group
+    curves: dict[str, Array] = field(default_factory=dict)  # its noise at THRESHOLDS * unit
+    weight_noise: dict[str, float] = field(default_factory=dict)  # by layer
+    _shifted: list[tuple[str, Edge]] = field(default_factory=list)  # by which technique
+
+    def predict_unsmoothed(self, group: Sequence[str]) -> None:
+        unit = float(max(self.activations[name].peak.max() for name in group))
+        for name in group:
+            activation = self.activations[name]
+            ones = np.ones(len(activation.peak))
+            self.gains[name], self.units[name] = ones, unit
+            self.curves[name] = np.add(
+                *(activation.curve(half, ones, unit, np.inf) for half in (0, 1))
+            )
+
+    def noise_after_sparing(self) -> float:
+        """Roughly: all but that of the few worst tensors and weights."""
+        noises = [
+            *(float(each.min()) for each in self.curves.values()),
+            *self.weight_noise.values(),
+        ]
+        return sum(sorted(noises)[:-MOST_LAYERS])
+
+    def shift(self, by: Technique, edge: Edge, shifted: ActivationNoise) -> None:
+        """Of the tensor on `edge`, which has a scale of its own."""
+        self.activations[edge.tensor] = shifted
+        self._shifted.append((by.name, edge))
+        self.predict_unsmoothed([edge.tensor])
+
+    def with_shifts(self) -> tuple[Adjustment, ...]:
+        """All adjustments. A shift is stored as it is after smoothing, so it is made last."""
+        shifts = []
+        for technique, (node, slot, tensor) in self._shifted:
+            shifted = self.activations[tensor]
+            values = shortened(shifted.offsets * self.gains[tensor], _OFFSET_BITS)
+            values = values[:1] if (values == values[0]).all() else values
+            kind = EditKind.FLOOR_INPUT if shifted.format is UNSIGNED else EditKind.CENTRE_INPUT
+            shifts.append(Adjustment(technique, (Edit(kind, node, values, slot),), None, (tensor,)))
+        return (*shifts, *self.adjustments)
+
+    def add(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float = 1.0) -> None:
+        """An edit that serves one layer, whose weight is quantized by `spec`."""
+        fitted_to = spec.format, spec.block_size
+        self.adjustments.append(Adjustment(by.name, (edit,), edit.node, (), *fitted_to))
+        self.weight_noise[edit.node] *= noise_left
+
+    def scaled_layers(self, evidence: Evidence) -> list[tuple[Weighted, str]]:
+        """Each layer with the gains folded into its weight, and the tensor that it read before."""
+        scaled = evidence.graph.clone()
+        scale_inputs(scaled, self.adjustments)
+        nodes = scaled.by_name()
+        return [
+            (Weighted(nodes[layer.node.name], layer.slot), tensor)
+            for tensor, layers in evidence.readers.items()
+            for layer in layers
+        ]
+
+
+class Technique(abc.ABC):
+    """A way to win accuracy by changing constants. Add one to `recovery.TECHNIQUES`."""
+
+    name: ClassVar[str]  # in stored plans, and in TRTQ_DISABLE
+    summary: ClassVar[str]  # what a report counts
+
+    def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
+        return Needs()
+
+    @abc.abstractmethod
+    def fit(self, evidence: Evidence, recovered: Recovered) -> None:
+        """Add to `recovered` the adjustments that hold on samples which they were not fitted to,
+        and bring its predictions up to date. Lowering applies their edits."""

@@ -1,0 +1,1 @@
+"""What a model's outputs are for, and agreement in those terms."""

@@ -1,0 +1,1 @@
+"""From the graph that is written to an engine: compiling, fallbacks, tuning and serving."""

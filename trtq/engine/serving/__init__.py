@@ -1,0 +1,1 @@
+"""Handing an engine to what will run it: Triton, or Ultralytics."""

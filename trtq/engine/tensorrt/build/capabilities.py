@@ -1,0 +1,20 @@
+"""The GPUs that TensorRT-RTX is told to build for.
+
+Left to itself it builds for Ampere and later. If some of those lack a format, it succeeds all the
+same, and says so only below the level of a warning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from trtq.targets.format_support import RTX_CARDS, SUPPORT, Capability
+
+
+def capabilities_to_name(formats: Collection[str], here: Capability | None) -> list[Capability]:
+    """None where the builder's own choice is right. That is also the only one that may serve a
+    GPU `here` which cannot be named, such as an H100."""
+    limits = [SUPPORT[name] for name in formats if SUPPORT[name].lowest_capability]
+    if not limits or (here is not None and here not in RTX_CARDS):
+        return []
+    return [each for each in RTX_CARDS if all(limit.runs_on(each) for limit in limits)]

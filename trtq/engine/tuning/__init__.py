@@ -1,0 +1,1 @@
+"""`build --tune`: build a few variants, time them side by side, and keep the fastest."""

@@ -1,0 +1,35 @@
+"""TensorRT's own quantizing operators, which ModelOpt writes. The parser looks at no domain."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from trtq.graph.ir import Graph
+from trtq.targets.formats import FP8
+
+FP4_CODES = np.dtype(ml_dtypes.float4_e2m1fn)
+FP4_QUANTIZE = "TRT_FP4DynamicQuantize"
+MXFP8_QUANTIZE = "TRT_MXFP8DynamicQuantize"
+MXFP8_DEQUANTIZE = "TRT_MXFP8DequantizeLinear"
+_FP8_OPS = ("TRT_FP8QuantizeLinear", "TRT_FP8DequantizeLinear")
+
+
+def type_fp4_codes(graph: Graph) -> None:
+    """ONNX infers no type for NVFP4's codes and block scales, so they would pass for UINT8."""
+    for node in graph.nodes:
+        if node.op == FP4_QUANTIZE:
+            for tensor, dtype in zip(node.outputs, (FP4_CODES, FP8.dtype), strict=False):
+                tensor.dtype = dtype
+
+
+def standardize_fp8(graph: Graph) -> set[int]:
+    """Make the FP8 operators plain Q and DQ, for the rules to read. Returns the ids of those nodes,
+    which are right at any opset. Constants must be folded."""
+    nodes = [node for node in graph.nodes if node.op in _FP8_OPS and len(node.inputs) == 2]
+    for node in nodes:
+        node.op, node.domain = node.op.removeprefix("TRT_FP8"), None
+        node.attrs.setdefault("axis", 0)
+        zeros = np.zeros(np.shape(getattr(node.inputs[1], "values", 0)), FP8.dtype)
+        node.inputs.append(graph.constant(f"{node.name}/zero", zeros))
+    return set(map(id, nodes))

@@ -1,0 +1,261 @@
+"""For each parser fault that has a way round it, another way to say the same.
+
+A workaround returns whether it applied. What is left is for `check` to name.
+"""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from trtq.graph.ir import given
+from trtq.graph.parser_faults import literal
+from trtq.passes.lower.rewriter import Rewriter
+from trtq.passes.lower.write_out_norms import NORMS, write_out_norm
+from trtq.targets.faults import Fault
+
+Workaround = Callable[[Rewriter], bool]
+_END = np.iinfo(np.int32).max  # of a slice; TensorRT 8 has no larger integer
+
+
+def _setting(**attrs: Any) -> Workaround:
+    """None removes an attribute."""
+
+    def apply(write: Rewriter) -> bool:
+        merged = write.node.attrs | attrs
+        write.node.attrs = {name: value for name, value in merged.items() if value is not None}
+        return True
+
+    return apply
+
+
+def _in_fp32(write: Rewriter) -> bool:
+    """For a node that the user's file has in FP16. The plan never narrows such a node."""
+    node = write.node
+    for slot, tensor in enumerate(node.inputs):
+        if tensor.name and tensor.dtype == np.float16:
+            node.inputs[slot] = write.cast(tensor, np.float32)
+    for slot, tensor in enumerate(node.outputs):
+        if tensor.name and node.op != "IsInf":
+            wide, narrow = write.detach(slot)
+            write.make(narrow, "Cast", wide, to=TensorProto.FLOAT16)
+    return True
+
+
+def _move_factors_out(write: Rewriter) -> bool:
+    """alpha A B + beta C, with the Gemm left next to any DQ that it reads."""
+    node, bias = write.node, given(write.node, 2)
+    alpha, beta = (np.float16(node.attrs.pop(name, 1.0)) for name in ("alpha", "beta"))
+    node.inputs = node.inputs[:2]
+    product, result = write.detach()
+    if bias is None:
+        write.make(result, "Mul", product, alpha)
+    else:
+        write.make(result, "Add", write("Mul", product, alpha), write("Mul", bias, beta))
+    return True
+
+
+def _kernel_of(write: Rewriter) -> list[int] | None:
+    kernel = write.node.attrs.get("kernel_shape") or list(write.node.inputs[1].shape or ())[2:]
+    return kernel if kernel and all(isinstance(size, int) for size in kernel) else None
+
+
+def _write_kernel_shape(write: Rewriter) -> bool:
+    kernel = _kernel_of(write)
+    return kernel is not None and _setting(kernel_shape=kernel)(write)
+
+
+def _drop_empty_input(write: Rewriter) -> bool:
+    write.node.inputs.pop()
+    return True
+
+
+def _write_pads(write: Rewriter) -> bool:
+    """A ConvTranspose's full result is `stride * (size - 1) + reach + output_padding` long, and
+    its pads are what is cut off that."""
+    attrs, kernel = write.node.attrs, _kernel_of(write)
+    if kernel is None:
+        return False
+    rank, mode = len(kernel), attrs.get("auto_pad", "NOTSET")
+    strides, dilations = (np.array(attrs.get(key, [1] * rank)) for key in ("strides", "dilations"))
+    extra = np.array(attrs.get("output_padding", [0] * rank))
+    reach = (np.array(kernel) - 1) * dilations + 1
+    if "output_shape" in attrs:
+        sizes = list(write.node.inputs[0].shape or ())[2:]
+        if not sizes or not all(isinstance(size, int) for size in sizes):
+            return False
+        cut = strides * (np.array(sizes) - 1) + reach + extra - attrs["output_shape"][-rank:]
+        extra = extra + np.maximum(-cut, 0)
+    else:
+        cut = np.zeros(rank, int) if mode == "VALID" else reach + extra - strides
+    cut = np.maximum(cut, 0)
+    start = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
+    pads = np.concatenate([start, cut - start]).tolist()
+    explicit = _setting(auto_pad=None, output_shape=None, pads=pads, output_padding=extra.tolist())
+    return explicit(write)
+
+
+def _move_bias_out(write: Rewriter) -> bool:
+    rank, bias = len(write.node.attrs["output_padding"]), write.node.inputs.pop()
+    inner, result = write.detach()
+    write.make(result, "Add", inner, write("Reshape", bias, write.ints(-1, *[1] * rank)))
+    return True
+
+
+def _default_grid_mode(write: Rewriter) -> bool:
+    """Cubic has its old name only at an older opset, which `fit_to_parser` sees to."""
+    return write.node.attrs["mode"] == "linear" and _setting(mode=None)(write)
+
+
+def _select_triangle(write: Rewriter) -> bool:
+    """Take the triangle of a matrix of ones, and select by that."""
+    node, data = write.node, write.node.inputs[0]
+    if data.dtype is None:
+        return False
+    matrix = write("Slice", write("Shape", data), write.ints(-2), write.ints(_END))
+    ones = write("Expand", 1.0, matrix)
+    triangle = write("Trilu", ones, *node.inputs[1:], upper=node.attrs.get("upper", 1))
+    write.become("Where", write("Greater", triangle, 0.0), data, np.zeros((), data.dtype))
+    return True
+
+
+def _write_out_log_sum_exp(write: Rewriter) -> bool:
+    """max + log(sum(exp(x - max)))"""
+    data, axes = write.node.inputs[0], literal(write.node, 1)
+    if axes is None or not axes.size:
+        return False
+    keep, listed = write.node.attrs.get("keepdims", 1), axes.ravel().tolist()
+    shifted = write("Sub", data, write.reduce("ReduceMax", data, listed))
+    total = write.reduce("ReduceSum", write("Exp", shifted), listed, keepdims=keep)
+    write.become("Add", write("Log", total), write.reduce("ReduceMax", data, listed, keepdims=keep))
+    return True
+
+
+def _drop_empty_reduction(write: Rewriter) -> bool:
+    data, op = write.node.inputs[0], write.node.op
+    if op == "ReduceSumSquare":
+        write.become("Mul", data, data)
+    else:
+        alone = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
+        write.become(alone.get(op, "Identity"), data)
+    return True
+
+
+def _slice_the_shape(write: Rewriter) -> bool:
+    attrs, shape = write.node.attrs, write("Shape", write.node.inputs[0])
+    start, end = attrs.get("start", 0), attrs.get("end", _END)
+    write.become("Slice", shape, write.ints(start), write.ints(end))
+    return True
+
+
+def _as_a_tensor(write: Rewriter) -> bool:
+    attrs = write.node.attrs
+    values = attrs.get("value_int", attrs.get("value_ints"))
+    array = np.array(values if isinstance(values, (int, list)) else [], np.int64)
+    write.become("Constant", value=helper.make_attribute("value", numpy_helper.from_array(array)))
+    return True
+
+
+def _write_slice_axes(write: Rewriter) -> bool:
+    node, count = write.node, (write.node.inputs[1].shape or [None])[0]
+    if not isinstance(count, int):
+        return False
+    steps = [step for step in node.inputs[4:] if step.name]
+    node.inputs = [*node.inputs[:3], write.ints(*range(count)), *steps]
+    return True
+
+
+def _pad_all_axes(write: Rewriter) -> bool:
+    node, axes, pads = write.node, literal(write.node, 3), literal(write.node, 1)
+    if axes is None or node.inputs[0].shape is None:
+        return False
+    # For each end of each axis: its place in the node's pads, or that of a 0 after them.
+    places = np.full((2, len(node.inputs[0].shape)), 2 * axes.size)
+    places[:, axes] = np.arange(2 * axes.size).reshape(2, -1)
+    if pads is None:
+        whole = write(
+            "Gather", write("Concat", node.inputs[1], write.ints(0), axis=0), places.ravel()
+        )
+    else:
+        whole = write.tensor(np.append(pads, 0)[places.ravel()])
+    node.inputs = [node.inputs[0], whole, *filter(lambda value: value.name, node.inputs[2:3])]
+    return True
+
+
+def _crop_by_slicing(write: Rewriter) -> bool:
+    node, pads = write.node, literal(write.node, 1)
+    if pads is None or given(node, 3) is not None:
+        return False
+    starts, ends = np.minimum(pads, 0).reshape(2, -1)
+    cropped = write("Slice", node.inputs[0], -starts, np.where(ends < 0, ends, _END))
+    node.inputs = [cropped, write.tensor(np.maximum(pads, 0)), *node.inputs[2:]]
+    return True
+
+
+def _cast_exponent(write: Rewriter) -> bool:
+    base, exponent = write.node.inputs
+    write.node.inputs[1] = write.cast(exponent, base.dtype)
+    return True
+
+
+def _lower_the_letters(write: Rewriter) -> bool:
+    equation = write.node.attrs["equation"]
+    letters = sorted(set(filter(str.isalpha, equation)))  # an omitted result is in this order
+    if len(letters) > len(string.ascii_lowercase):
+        return False
+    renamed = str.maketrans("".join(letters), string.ascii_lowercase[: len(letters)])
+    return _setting(equation=equation.translate(renamed))(write)
+
+
+def _transpose_to_time_first(write: Rewriter) -> bool:
+    node, swap = write.node, [1, 0, 2]
+    for slot in 0, 5, 6:  # the sequence and the initial states
+        if given(node, slot) is not None:
+            node.inputs[slot] = write("Transpose", node.inputs[slot], perm=swap)
+    for slot, tensor in enumerate(node.outputs):
+        if tensor.name:
+            inner, result = write.detach(slot)
+            write.make(result, "Transpose", inner, perm=swap if slot else [2, 0, 1, 3])
+    return _setting(layout=None)(write)
+
+
+def _drop_extra_outputs(write: Rewriter) -> bool:
+    extras = [tensor for tensor in write.node.outputs[1:] if tensor.name]
+    if any(tensor.outputs or write.graph.is_output(tensor) for tensor in extras):
+        return write.node.op in NORMS and write_out_norm(write)
+    write.node.outputs = write.node.outputs[:1]
+    return True
+
+
+WORKAROUNDS: dict[Fault, Workaround] = {
+    **{fault: _in_fp32 for fault in Fault if fault.name.startswith("FP16_")},
+    Fault.FP16_GEMM_FACTOR: _move_factors_out,
+    Fault.KERNEL_SHAPE: _write_kernel_shape,
+    Fault.KERNEL_SHAPE_1D: _write_kernel_shape,
+    Fault.EMPTY_INPUT: _drop_empty_input,
+    Fault.AUTO_PAD_AND_PADS: _setting(pads=None),
+    Fault.CONVTRANSPOSE_PADDING: _write_pads,
+    Fault.CONVTRANSPOSE_BIAS: _move_bias_out,
+    Fault.GRID_SAMPLE_MODE: _default_grid_mode,
+    Fault.TRILU_UPPER: _setting(upper=1),
+    Fault.TRILU_INFINITY: _select_triangle,
+    Fault.TRILU_RANK: _select_triangle,
+    Fault.ROI_ALIGN_RATIO: _setting(sampling_ratio=0),
+    Fault.LOG_SUM_EXP_AXES: _write_out_log_sum_exp,
+    Fault.EMPTY_REDUCTION: _drop_empty_reduction,
+    Fault.SHAPE_RANGE: _slice_the_shape,
+    Fault.CONSTANT_INTEGERS: _as_a_tensor,
+    Fault.SCATTER_ATTRIBUTE: _setting(reduction=None),
+    Fault.SLICE_OMITTED_AXES: _write_slice_axes,
+    Fault.PAD_AXES: _pad_all_axes,
+    Fault.PAD_NEGATIVE: _crop_by_slicing,
+    Fault.POW_INTEGER: _cast_exponent,
+    Fault.POW_TYPES: _cast_exponent,
+    Fault.EINSUM_CAPITALS: _lower_the_letters,
+    Fault.RECURRENT_LAYOUT: _transpose_to_time_first,
+    Fault.EXTRA_OUTPUTS: _drop_extra_outputs,
+}

@@ -1,0 +1,112 @@
+"""Split a soundly quantized graph into its float twin and the pairs that a plan puts back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.graph.constants import is_constant
+from trtq.graph.ir import Graph, producer
+from trtq.graph.operators import RECURRENT
+from trtq.graph.quantizers import Quantizer, dequantizer_of, is_dq, is_q, other_format
+from trtq.graph.work import does_work
+from trtq.passes.requantize.strip import real_weight
+from trtq.plan.plan import Decision, FloatType, Pair
+from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
+
+
+def decisions_in(graph: Graph, macs: Mapping[str, int]) -> dict[str, Decision]:
+    """What the model's own Q/DQ nodes decide for each layer."""
+    decisions = {}
+    for node in graph.nodes:
+        if not does_work(node):
+            continue
+        float_type: FloatType = "fp16" if node.outputs[0].dtype == np.float16 else "fp32"
+        if format_name := _other_format(node):
+            decisions[node.name] = Decision(
+                op=node.op,
+                reason=f"{format_name.upper()} in the model, and kept as it is",
+                float_type=float_type,
+                macs=macs.get(node.name),
+                pinned=True,
+                kept_format=format_name,
+            )
+            continue
+        operands = [Quantizer(dq) for dq in map(dequantizer_of, node.inputs[:2]) if dq]
+        is_quantized = len(operands) == 2 and node.op not in RECURRENT
+        weights = [_spec(each) for each in operands if is_quantized and each.constant is not None]
+        inputs = [_spec(each) for each in operands if is_quantized and each.constant is None]
+        decisions[node.name] = Decision(
+            op=node.op,
+            reason="quantized in the model"
+            if is_quantized
+            else "not quantized in the model, or without a range that TensorRT can use",
+            activations=inputs[0] if inputs else None,
+            weight=weights[0] if weights else None,
+            float_type=float_type,
+            macs=macs.get(node.name),
+            pinned=True,
+            from_model=is_quantized,
+        )
+    return decisions
+
+
+def lift_pairs(graph: Graph) -> tuple[Pair, ...]:
+    """Take every pair that a plan can describe out of `graph`, whose constants are folded.
+
+    The others stay as nodes, and lowering passes them through: other formats, scales by block or
+    by an activation's channel, and codes that are inputs or outputs or that other nodes read.
+    """
+    pairs: list[Pair] = []
+    floats: list[tuple[gs.Variable, gs.Tensor]] = []
+    for node in graph.nodes:
+        dq = Quantizer(node)
+        if not (is_dq(node) and _can_lift(graph, dq)):
+            continue
+        result, spec, scale = node.outputs[0], _spec(dq), np.asarray(dq.scale, np.float32)
+        scale = scale.reshape(()) if spec.axis is None else scale
+        for reader in {id(each): each for each in result.outputs}.values():
+            slots = [slot for slot, tensor in enumerate(reader.inputs) if tensor is result]
+            pairs += [Pair(reader.name, slot, spec, scale) for slot in slots]
+        if dq.constant is not None:
+            floats.append((result, real_weight(graph, dq)))
+        else:
+            floats.append((result, producer(node.inputs[0]).inputs[0]))
+    for result, tensor in floats:
+        graph.replace(result, tensor)
+    graph.tidy()
+    return tuple(pairs)
+
+
+def _other_format(node: gs.Node) -> str | None:
+    """A layer is called after its weight's format, which may be its only quantized operand."""
+    return other_format(node.inputs[1]) or other_format(node.inputs[0])
+
+
+def _format(quantizer: Quantizer) -> Format | None:
+    return next((each for each in FORMATS.values() if each.dtype == quantizer.code_type), None)
+
+
+def _spec(dq: Quantizer) -> QuantSpec:
+    by_axis = dq.is_per_axis and dq.constant is not None
+    axis = dq.axis % len(dq.weight_shape) if by_axis else None
+    return QuantSpec(_format(dq) or INT8, axis)
+
+
+def _can_lift(graph: Graph, dq: Quantizer) -> bool:
+    codes, result, source = dq.node.inputs[0], dq.node.outputs[0], producer(dq.node.inputs[0])
+    if dq.scale is None or dq.zero is None or dq.zero.any() or dq.is_blocked or not _format(dq):
+        return False
+    if graph.is_output(result) or any(map(is_q, result.outputs)):
+        return False
+    if is_constant(codes):
+        return True
+    if not is_q(source) or graph.is_output(codes) or not all(map(is_dq, codes.outputs)):
+        return False
+    same_type = source.inputs[0].dtype == result.dtype
+    same_scale = np.array_equal(np.asarray(Quantizer(source).scale), dq.scale)
+    if is_constant(source.inputs[0]):
+        return same_type and same_scale
+    return same_type and same_scale and dq.constant is None and dq.scale.size == 1

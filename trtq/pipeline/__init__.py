@@ -1,0 +1,1 @@
+"""From what was asked to the graph that is written."""

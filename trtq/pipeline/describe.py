@@ -1,0 +1,158 @@
+"""Once the main output is in place: the report, the cache entry, and the plan file."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trtq.accuracy.calibration.histogram import Histogram
+from trtq.accuracy.evaluate.metrics import decibels
+from trtq.accuracy.recover.recovery import summarize
+from trtq.errors import TrtqError
+from trtq.graph.quantizers import formats_in
+from trtq.graph.signature import declared_shapes
+from trtq.graph.source import ModelSource, metadata_of
+from trtq.graph.weight_bytes import weight_bytes
+from trtq.options import QuantizeOptions
+from trtq.passes.lower.interface import preprocessing_nodes
+from trtq.pipeline.model import Model
+from trtq.pipeline.prepare import Prepared
+from trtq.pipeline.request import Request, shape_options
+from trtq.plan.plan import TargetPlan
+from trtq.results import Layer, Range, Report
+from trtq.samples.pixel_shapes import in_model_layout
+from trtq.store.cache import Entry
+from trtq.store.current_entry import keep_entry
+from trtq.store.plan_file import write_plan
+from trtq.system.progress import warn
+
+_DRAWN_BINS = 48
+
+
+def describe(model: Model, request: Request, prepared: Prepared) -> Report:
+    """The report's account of the model that was prepared."""
+    source, plan, calibration = model.source, prepared.plan, prepared.planned.provenance
+    if calibration is not None:
+        calibration = replace(
+            calibration,
+            format=_format(model, request, prepared),
+            recovery=calibration.recovery + summarize(plan.recovery),
+        )
+    histograms = prepared.planned.stats.histograms
+    interface, profiles = request.interface, request.interface.profiles(request.profiles)
+    pins: tuple[str, ...] = ()
+    if not plan.target.strongly_typed:
+        pins = (*preprocessing_nodes(prepared.graph, interface), *prepared.fp32_nodes)
+    return Report(
+        model=source.name,
+        model_weight_bytes=weight_bytes(model.standard),
+        weight_bytes=weight_bytes(prepared.graph),
+        target=plan.target.name,
+        calibration=calibration,
+        layers=_layers(plan),
+        planned_mac_share=_planned_share(plan) if calibration else None,
+        fp32_pins=pins,
+        ranges=tuple(
+            _range(name, clip, histograms.get(name)) for name, clip in plan.ranges.items()
+        ),
+        accuracy=prepared.accuracy,
+        profile=profiles[0] if profiles else {},
+        profiles=profiles,
+        dimensions=declared_shapes(interface.specs(source.inputs)),
+        interface=interface,
+        metadata=metadata_of(source),
+    )
+
+
+def cache(
+    report: Report,
+    source: ModelSource,
+    request: Request,
+    prepared: Prepared,
+    options: QuantizeOptions,
+    *,
+    required: bool = False,
+) -> Report:
+    """Keep what the samples showed, if there were any. The report then names the entry."""
+    if request.samples is None or request.origin is None or report.calibration is None:
+        return report
+    if not options.cache:
+        return report
+    planned = prepared.planned
+    entry = Entry(
+        origin=request.origin,
+        settings=request.settings,
+        shape_options=shape_options(in_model_layout(options, source.inputs)),
+        warnings=planned.warnings,
+        accuracy=planned.accuracy,
+        plan=planned.plan,
+        stats=planned.stats,
+    )
+    try:
+        path = keep_entry(source, options.cache_dir, entry)
+    except TrtqError as error:
+        if required:
+            raise
+        warn(f"the calibration was not cached: {error}")
+        return report
+    kept = replace(report.calibration, cache_entry=str(path), cache_entry_bytes=path.stat().st_size)
+    return replace(report, calibration=kept)
+
+
+def _format(model: Model, request: Request, prepared: Prepared) -> str:
+    if not model.is_quantized:
+        return request.settings.format
+    precisions = {each.precision for each in prepared.plan.choices.layers.values()}
+    held = [name for name in formats_in(prepared.graph) if name in precisions]
+    return "+".join(held) or request.settings.format
+
+
+def _planned_share(plan: TargetPlan) -> float | None:
+    is_counted = any(decision.macs for decision in plan.choices.layers.values())
+    return plan.choices.quantized_share if is_counted else None
+
+
+def _layers(plan: TargetPlan) -> tuple[Layer, ...]:
+    layers = []
+    for name, decision in plan.choices.layers.items():
+        precision, reason, noise = decision.precision, decision.reason, decision.noise
+        if precision == "fp16" and name in plan.fp32:
+            precision, reason = "fp32", f"{reason}; FP32 as {plan.fp32[name]}"
+        elif precision == "fp16" and plan.choices.remainder == "fp32":
+            precision = "fp32"
+        is_ranked = noise is not None and not math.isnan(noise)
+        layers.append(
+            Layer(
+                name=name,
+                op=decision.op,
+                precision=precision,
+                reason=reason,
+                macs=decision.macs,
+                sqnr_db=round(decibels(1, noise or 0), 1) if is_ranked else None,
+                spared=decision.spared,
+            )
+        )
+    return tuple(layers)
+
+
+def _range(name: str, clip: float, histogram: Histogram | None) -> Range:
+    if histogram is None or not histogram.largest:
+        return Range(tensor=name, clip=clip, largest=clip)
+    counts = np.ceil(histogram.linear(_DRAWN_BINS) - 1e-6).astype(np.int64)
+    return Range(tensor=name, clip=clip, largest=histogram.largest, counts=tuple(counts.tolist()))
+
+
+def write_side_files(
+    report: Report,
+    source: ModelSource,
+    plan: TargetPlan,
+    options: QuantizeOptions,
+    warnings: Sequence[str],
+) -> Report:
+    """Write --save-plan, and return the final report."""
+    if options.save_plan:
+        write_plan(options.save_plan, plan, source.content_digest)
+    return replace(report, warnings=tuple(warnings))

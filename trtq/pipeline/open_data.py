@@ -1,0 +1,73 @@
+"""How a model is used beyond its file: inputs that are frozen, and outputs that are fed back."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trtq.accuracy.evaluate.simulation import simulation
+from trtq.accuracy.evaluate.streaming import streamed_samples
+from trtq.errors import InputError
+from trtq.graph.signature import Feed
+from trtq.options import DataOptions
+from trtq.ort.blame import blaming_the_model
+from trtq.ort.plugins import ending_at, past_plugins
+from trtq.ort.session import Session
+from trtq.pipeline.model import Model
+from trtq.samples.feedback import as_flags, likely_pairs, pair_up
+from trtq.samples.store import Samples
+from trtq.system.progress import warn
+
+
+def as_used(model: Model, samples: Samples, options: DataOptions) -> Samples:
+    """With --feedback, a copy of `samples` with the model's own states. Else `samples` itself."""
+    source = model.source
+    if not options.feedback:
+        return samples
+    pairs = pair_up(options.feedback, source.inputs, source.outputs)
+    graph = ending_at(model.standard, pairs)
+    for cause in past_plugins(graph).values():
+        raise InputError(f"--feedback: the state comes from {cause}. Supply it with --custom-ops.")
+    with blaming_the_model(samples[0]):
+        if model.is_quantized:
+            session = simulation(graph, options.device)
+        else:
+            session = Session(graph, options.device, fuse=True)
+    return streamed_samples(samples, session, pairs)
+
+
+def advice_on_use(model: Model, samples: Samples, options: DataOptions) -> list[str]:
+    """Warn of the flags that seem to be missing, and return those warnings."""
+    advice = [
+        f"input {name!r} is {value} in every sample. If it always is, --freeze {name}={value} "
+        "removes it, and any branch that it rules out."
+        for name, value in _constant_inputs(samples).items()
+    ]
+    pairs = {} if options.feedback else likely_pairs(model.source.inputs, model.source.outputs)
+    if pairs:
+        output, name = next(iter(pairs.items()))
+        advice.append(
+            f"output {output!r} looks like the next value of input {name!r}. If it is fed back, "
+            f"errors add up, which this figure leaves out: add {as_flags(pairs)}"
+        )
+    for warning in advice:
+        warn(warning)
+    return advice
+
+
+def _constant_inputs(samples: Samples) -> dict[str, str]:
+    """Those of one element, with their value as --freeze takes it."""
+    names = [
+        name
+        for name, shapes in samples.shapes.items()
+        if all(math.prod(shape) == 1 for shape in shapes)
+    ]
+    if samples.distinct < 2 or not names:
+        return {}
+    first: Feed = {name: samples[0][name] for name in names}
+    for feed in samples:
+        first = {name: value for name, value in first.items() if np.array_equal(feed[name], value)}
+        if not first:
+            break
+    return {name: str(value.ravel()[0]).lower() for name, value in first.items()}

@@ -1,1 +1,0 @@
-"""What each release of TensorRT's ONNX parser takes and gets wrong, as data with its sources."""

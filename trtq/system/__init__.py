@@ -1,0 +1,1 @@
+"""What trtq needs of the machine: atomic files, progress and threads."""

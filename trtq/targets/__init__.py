@@ -1,0 +1,1 @@
+"""Number formats, and what each TensorRT takes and gets wrong, as data with its sources."""
