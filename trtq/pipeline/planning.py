@@ -52,15 +52,16 @@ def make_plan(
 ) -> tuple[Graph, Planned]:
     """A plan, and the float graph to lower it on."""
     _check_options(model, request, options)
-    stored = None
+    stored, graph = None, None if model.is_quantized else float_graph(model)
     if options.plan is not None:
-        stored = open_plan(options.plan, model.source, has_samples=request.samples is not None)
-    if request.source is Source.MODEL:
+        stored = open_plan(
+            options.plan, model.source, graph, has_samples=request.samples is not None
+        )
+    if graph is None:
         with recorded_warnings() as warnings:
             older = for_target(model, target)
             twin, planned = plan_quantized(older, request, options, target, stored)
         return twin, replace(planned, warnings=tuple(warnings))
-    graph = float_graph(model)
     planned = _plan_float(model, graph, request, options, stored)
     older = for_target(model, target)
     return graph if older is model else float_graph(older), planned

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from trtq.errors import InputError
 from trtq.options import DEFAULT_MIN_SQNR_DB, MIXED, Affects, QuantizeOptions, declared, is_given
-from trtq.plan.function_digest import function_digest
+from trtq.plan.code_digest import code_digest
 from trtq.plan.plan import AS_WRITTEN
 from trtq.system.files import file_digest, is_device
 from trtq.targets.formats import FORMATS, Format
@@ -83,20 +81,12 @@ def resolve_settings(
             raise InputError(f"the plan {options.plan} is not a regular file. Save it as one.")
         given["plan"] = file_digest(options.plan)
     if options.metric is not None:
-        given["metric"] = f"{_identity(options.metric)} {options.max_drop}"
+        given["metric"] = f"{code_digest(options.metric)} {options.max_drop}"
     if options.custom_ops:
-        given["custom_ops"] = tuple(map(_identity, options.custom_ops))
+        given["custom_ops"] = tuple(map(code_digest, options.custom_ops))
     if not calibrates:
         given.pop("fast", None)
         given.pop("custom_ops", None)
     elif os.environ.get(DISABLE_VARIABLE):
         given["disabled"] = tuple(sorted(os.environ[DISABLE_VARIABLE].split(",")))
     return replace(defaults, **given)
-
-
-def _identity(code: object) -> str:
-    if isinstance(code, str):
-        return code
-    if isinstance(code, Path):
-        return file_digest(code)
-    return function_digest(sorted(code.items()) if isinstance(code, Mapping) else code)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from trtq.errors import InputError
+from trtq.graph.ir import Graph
 from trtq.graph.operators import LAYER_OPS, WORKING_OPS
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Decision, Pair, Plan, ScaleGroup, TargetPlan
 from trtq.plan.settings import METHODS
-from trtq.store import codec, format1, integrity, strict_json
+from trtq.store import codec, first_release, format1, integrity, strict_json
 from trtq.system import files
 from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
 
@@ -206,8 +207,13 @@ def _consequences(plan: TargetPlan) -> StoredConsequences:
     )
 
 
-def read_plan(path: Path, digest: str, content_digest: str | None = None) -> Plan:
-    """The result's `model` is `digest` if the plan is for that model, and otherwise another's."""
+def read_plan(
+    path: Path, digest: str, content_digest: str | None = None, graph: Graph | None = None
+) -> Plan:
+    """The result's `model` is `digest` if the plan is for that model, and otherwise another's.
+
+    With the model's simplified float `graph`, an older plan gets the names that it has today.
+    """
     try:
         with path.open("rb") as stream:
             data, arrays = strict_json.read_json(stream, path.stat().st_size), None
@@ -222,4 +228,7 @@ def read_plan(path: Path, digest: str, content_digest: str | None = None) -> Pla
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a usable plan: {error}. Start from --save-plan.") from None
     is_same = content_digest in (stored.model, stored.model_content)
-    return from_stored(replace(stored, model=digest) if is_same else stored)
+    plan = from_stored(replace(stored, model=digest) if is_same else stored)
+    if stored.format == 1 and graph is not None:
+        return first_release.migrated_plan(graph, plan)
+    return plan

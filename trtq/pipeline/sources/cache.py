@@ -17,6 +17,7 @@ from trtq.plan.settings import PlanSettings
 from trtq.plan.stored_arrays import check_recovery
 from trtq.results import Accuracy, Calibration
 from trtq.samples.split import ENOUGH_SAMPLES
+from trtq.store import first_release
 from trtq.store.cache import Cached, Entry
 from trtq.store.plan_file import same_numerics
 from trtq.system.progress import warn
@@ -27,8 +28,10 @@ def plan_from_cache(
 ) -> Planned:
     """The entry's plan, with this run's `changes`."""
     entry, name = cached.entry, f"the cache entry {cached.path}"
-    plan = _allowing_for_unseen_layers(graph, checked_against(graph, entry.plan, name), entry.stats)
-    stats = entry.stats
+    plan, stats = entry.plan, entry.stats
+    if entry.trtq_version == "0.1.0":
+        plan, stats = first_release.migrated_calibration(graph, plan, stats, name)
+    plan = checked_against(graph, plan, name)
     if entry.settings.full_format != settings.full_format:
         check_stats(graph, stats, name)
         plan, stats = _in_another_format(graph, plan, entry, settings)
@@ -70,23 +73,6 @@ def _in_another_format(
     plan = draft_plan(graph, old.model, stats, decisions, settings)
     residuals = tuple(name for name in plan.residuals if name not in unseen)
     return replace(plan, residuals=residuals, remainder=old.remainder, fp32=old.fp32), stats
-
-
-def _allowing_for_unseen_layers(graph: Graph, plan: Plan, stats: CalibrationStats) -> Plan:
-    """An earlier release saw no layer in an Einsum, a packed Attention or float64. Of a model that
-    is all such, it has no peaks either, so nothing shows that FP16 is safe. A layer that
-    the samples could not reach is FP32 already, and has its own warning."""
-    edges = candidate_edges(graph, plan.layers)
-    unseen = [edge.node for edge in edges if edge.tensor not in stats.histograms]
-    floats = {name for name, decision in plan.layers.items() if not decision.is_quantized}
-    unseen = [name for name in unseen if name in floats and name not in plan.fp32]
-    if not unseen:
-        return plan
-    warn(
-        f"the cache entry has no ranges for {len(unseen)} layers, such as {unseen[0]!r}, so they "
-        "stay float. Pass --calib to quantize them."
-    )
-    return plan if stats.histograms else replace(plan, remainder="fp32")
 
 
 def check_stats(graph: Graph, stats: CalibrationStats, origin: str) -> None:

@@ -21,9 +21,9 @@ from trtq.store.plan_file import read_plan
 from trtq.system.progress import log
 
 
-def open_plan(path: Path, source: ModelSource, *, has_samples: bool) -> Plan:
+def open_plan(path: Path, source: ModelSource, graph: Graph | None, *, has_samples: bool) -> Plan:
     """Its `model` differs from the source's digest if it was made for other weights."""
-    plan = read_plan(path, source.digest, source.content_digest)
+    plan = read_plan(path, source.digest, source.content_digest, graph)
     if plan.model != source.digest and not has_samples:
         raise InputError(
             f"the plan {path} is for another model, or for other weights of this one, so its "

@@ -7,7 +7,18 @@ import hashlib
 import pickle
 import types
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from trtq.system.files import file_digest
+
+
+def code_digest(code: object) -> str:
+    if isinstance(code, str):
+        return code
+    if isinstance(code, Path):
+        return file_digest(code)
+    return function_digest(sorted(code.items()) if isinstance(code, Mapping) else code)
 
 
 def function_digest(function: object) -> str:
