@@ -4,9 +4,17 @@ import reprlib
 
 
 class TrtqError(Exception):
-    """Base of every error that trtq raises on purpose."""
+    """Base of every error that trtq raises on purpose.
+
+    One that another stage may catch and quote keeps its `remedy` apart from its `problem`.
+    """
 
     exit_code = 70
+    _separator = " "
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        super().__init__(f"{problem}{self._separator}{remedy}" if remedy else problem)
+        self.problem, self.remedy = problem, remedy
 
 
 class CheckError(TrtqError):
@@ -31,6 +39,7 @@ class BuildError(TrtqError):
     """TensorRT failed or crashed."""
 
     exit_code = 4
+    _separator = "\n"  # the problem ends in TensorRT's own words
 
 
 def shown(value: object) -> str:

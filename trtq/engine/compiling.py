@@ -72,6 +72,7 @@ def compile_engine(
             profiles=interface.profiles(request.profiles),
             options=replace(options, implicit=implicit, calib=None),
             precision=precision,
+            remainder=prepared.plan.choices.remainder,
             formats=formats_in(graph),
             fp32_nodes=(*preprocessing_nodes(graph, interface), *prepared.fp32_nodes),
             calibration=calibration,

@@ -140,8 +140,7 @@ def _nodes_named(prepared: Prepared, error: BuildError) -> list[str]:
 
     A fused layer is called after its parts, as in "weight + conv + PWN(relu)".
     """
-    message = str(error).rpartition("\n")[0]  # the last line is trtq's own advice
-    nodes = prepared.graph.by_name()
+    message, nodes = error.problem, prepared.graph.by_name()
     quantized = [name for name in _quantized_nodes(prepared) if name in nodes]
     if named := [name for name in quantized if _mentions(message, name)]:
         return named
@@ -161,6 +160,7 @@ def _mentions(message: str, name: str) -> bool:
 def _exhausted(error: BuildError, tried: Sequence[Fallback]) -> BuildError:
     also = f" It also refuses: {'; '.join(map(str, tried))}." if tried else ""
     return BuildError(
-        f"{error}\nThe float model builds.{also} Try --remainder fp32, --exclude for the layers "
-        "that you suspect, --fp16 or another format, or another TensorRT version."
+        str(error),
+        f"The float model builds.{also} Try --remainder fp32, --exclude for the layers "
+        "that you suspect, --fp16 or another format, or another TensorRT version.",
     )

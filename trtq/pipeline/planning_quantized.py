@@ -153,7 +153,7 @@ class _Planning:
         except CheckError as error:
             if goals.criteria.is_required:
                 raise
-            warn(f"the model's float layers stay float, since {str(error).partition('. ')[0]}.")
+            warn(f"the model's float layers stay float, since {error.problem}")
             return None
         assert own.provenance is not None
         added = len(set(planned.plan.quantized_layers) - set(own.plan.quantized_layers))

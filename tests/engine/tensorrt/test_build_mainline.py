@@ -113,8 +113,8 @@ def test_the_layer_list_is_still_read_when_infer_shapes_raises():
 
 @on("8.6")
 def test_an_fp32_remainder_sets_no_fp16_flag():
-    options = {"remainder": "fp32", "hardware_compatibility_level": "ampere+"}
-    _, asked = build(models.two_convs(quantized=True), options=options)
+    options = {"hardware_compatibility_level": "ampere+"}
+    _, asked = build(models.two_convs(quantized=True), options=options, remainder="fp32")
     assert asked["flags"] == ["INT8", "TF32"]
     assert asked["settings"]["hardware_compatibility_level"] == "AMPERE_PLUS"
     assert asked["parser_flags"] == ["NATIVE_INSTANCENORM"]

@@ -133,7 +133,7 @@ class Guard:
         if not self._meets(found):
             found = self._after_widening(start, found, costs)
         if not self._meets(found):
-            raise CheckError(self._failure(found))
+            raise self._failure(found)
         return Measured(found.plan, replace(found.accuracy, min_sqnr_db=self._floor))
 
     def passed(self, plan: Plan, label: str) -> Accuracy | None:
@@ -259,7 +259,7 @@ class Guard:
             return False
         return measured.low_db >= self._floor and self._metric_shortfall_db(measured) <= 0
 
-    def _failure(self, last: Measured) -> str:
+    def _failure(self, last: Measured) -> CheckError:
         plan, accuracy = last
         if self._metric is None or last.low_db < self._floor:
             missed, remedies = missed_floor(accuracy, self._floor), ["lower --min-sqnr"]
@@ -280,9 +280,9 @@ class Guard:
             if last.sqnr_db < search.GOOD_ENOUGH_DB:
                 remedies = ["report this, since trtq's own rewriting of the model is the cause"]
         advice = ", or ".join(remedies)
-        return (
-            f"the accuracy target cannot be met: {missed}, {state}. Nothing was written. "
-            f"{advice[0].upper()}{advice[1:]}."
+        return CheckError(
+            f"the accuracy target cannot be met: {missed}, {state}.",
+            f"Nothing was written. {advice[0].upper()}{advice[1:]}.",
         )
 
 
@@ -341,6 +341,7 @@ def require_floor(accuracy: Accuracy, floor_db: float, subject: str) -> None:
     """For a result that there is no search over."""
     if accuracy.sqnr_low_db is not None and accuracy.sqnr_low_db < floor_db:
         raise CheckError(
-            f"in {subject}, {missed_floor(accuracy, floor_db)}. It was not written. Lower the "
-            "target, or keep more in float with --exclude or --remainder fp32."
+            f"in {subject}, {missed_floor(accuracy, floor_db)}.",
+            "It was not written. Lower the target, or keep more in float with --exclude or "
+            "--remainder fp32.",
         )

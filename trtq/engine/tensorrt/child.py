@@ -96,7 +96,7 @@ def _converse(child: subprocess.Popen[bytes], request: str, on_event: Send) -> A
             if kind == "result":
                 return value
             if kind == "error":
-                raise getattr(errors, value[0])(value[1])
+                raise getattr(errors, value[0])(*value[1:])
             if kind == "bug":
                 raise RuntimeError(f"in a child process:\n{value}")
             on_event(kind, value)
@@ -139,7 +139,7 @@ def serve() -> None:
         send("result", getattr(importlib.import_module(module), name)(request["argument"], send))
     except errors.TrtqError as error:
         public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        send("error", [public.__name__, str(error)])
+        send("error", [public.__name__, error.problem, error.remedy])
     except Exception:
         send("bug", traceback.format_exc())
     os._exit(0)  # the libraries' destructors are one more chance to crash

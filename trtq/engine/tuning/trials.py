@@ -13,7 +13,7 @@ from trtq.engine import on_gpu
 from trtq.engine.attempts import Attempts, Shipped
 from trtq.engine.tuning.candidates import CandidatePlans, Objection, is_fp16
 from trtq.engine.tuning.race import require_runs
-from trtq.errors import BuildError, CheckError, InputError
+from trtq.errors import BuildError, CheckError, InputError, TrtqError
 from trtq.pipeline.prepare import Prepared
 from trtq.results import Accuracy, Candidate, Outcome
 from trtq.system.progress import collected_warnings, log
@@ -112,14 +112,10 @@ def _engines_accuracy(attempts: Attempts, engine: Path, prepared: Prepared) -> A
     return accuracy
 
 
-def _reason(error: Exception) -> str:
-    """On one line, without the advice for a run that ends there. That follows the guard's first
-    sentence, and is the last of a builder's lines."""
+def _reason(error: TrtqError) -> str:
+    """On one line, without the advice for a run that ends there."""
     log.debug("%s", error)
-    message = str(error).rpartition("\n")[0] or str(error)
-    text = " ".join(message.split())
-    if isinstance(error, CheckError):
-        text = text.partition(". ")[0]
+    text = " ".join(error.problem.split())
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
 
 

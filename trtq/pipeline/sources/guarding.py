@@ -100,7 +100,7 @@ def remeasured(
     accuracy = replace(accuracy, metric=score)
     if exceeds((earlier.float_metric or 0) - score, goals.max_drop):
         raise CheckError(
-            f"in {subject}, {missed_metric(accuracy, goals.max_drop)}. It was not written. Raise "
-            "--max-drop, or keep more in float with --exclude."
+            f"in {subject}, {missed_metric(accuracy, goals.max_drop)}.",
+            "It was not written. Raise --max-drop, or keep more in float with --exclude.",
         )
     return accuracy

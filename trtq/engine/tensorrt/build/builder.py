@@ -59,6 +59,7 @@ class BuildRequest:
     profiles: tuple[Profile, ...]  # of the dynamic inputs
     options: BuildOptions
     precision: str  # `fp16`, `fp32`, or a quantized format
+    remainder: str = "fp16"  # the plan's
     formats: tuple[str, ...] = ()  # that the model's Q/DQ have
     fp32_nodes: tuple[str, ...] = ()  # pinned when the build is weakly typed
     calibration: ImplicitCalibration | None = None
@@ -118,7 +119,7 @@ def build_engine(request: BuildRequest) -> Compiled:
             _call("run_build", order, events)
         except ChildDied as death:
             if "built" not in events.seen:
-                raise BuildError(_crash_message(request.backend, death)) from None
+                raise _crash(request.backend, death) from None
             events.seen["unreadable"] = f"the process that read it {death.how}"
     return _compiled(request, events.seen, warnings)
 
@@ -157,7 +158,7 @@ def _build_order(request: BuildRequest) -> BuildOrder:
     order = _parse_order(request.onnx, request.backend, options)
     weak = not order.strongly_typed or request.calibration is not None
     is_quantized = precision not in FLOAT_PRECISIONS
-    half = precision == "fp16" or (is_quantized and options.remainder != "fp32")
+    half = precision == "fp16" or (is_quantized and request.remainder != "fp32")
     capabilities = []
     if request.backend.name == "rtx":
         capabilities = capabilities_to_name(request.formats, cuda.ask_driver().capability)
@@ -240,17 +241,17 @@ class _Events:
         self._label, self._done = label, 0
 
 
-def _crash_message(backend: Backend, death: ChildDied) -> str:
+def _crash(backend: Backend, death: ChildDied) -> BuildError:
     if death.killed:
-        return (
-            f"the {backend} builder {death.how}, which usually means that memory ran out. "
-            "Free memory, or lower --workspace or --max-shapes."
+        return BuildError(
+            f"the {backend} builder {death.how}, which usually means that memory ran out.",
+            "Free memory, or lower --workspace or --max-shapes.",
         )
     last = "".join(f"\n  {line}" for line in death.output.splitlines()[-3:])
-    return (
-        f"{backend} crashed while building: its process {death.how}.{last}\n"
+    return BuildError(
+        f"{backend} crashed while building: its process {death.how}.{last}",
         "`trtq check` finds the Q/DQ patterns known to crash it; -v shows how far it got. "
-        "Otherwise try --exclude on the layers involved, or another TensorRT version."
+        "Otherwise try --exclude on the layers involved, or another TensorRT version.",
     )
 
 

@@ -47,9 +47,9 @@ def run_build(fields: Mapping[str, Any], send: Send) -> None:
         if build.order.backend.name == "rtx":
             other = "mainline TensorRT on a GPU, which reads more than TensorRT-RTX"
         raise BuildError(
-            f"{build.order.backend} cannot read the model: {build.complaint}\n"
+            f"{build.order.backend} cannot read the model: {build.complaint}",
             "If the model is valid, export it without that construct, load a plugin for it with "
-            f"--staticPlugins, or try {other}."
+            f"--staticPlugins, or try {other}.",
         )
     build.inspect(build.compile())
 
@@ -113,7 +113,7 @@ class _Build:
                 if memory
                 else "Check that the model accepts the min, opt and max shapes; -v shows the log."
             )
-            raise BuildError(f"{order.backend} could not build the engine: {reason}\n{remedy}")
+            raise BuildError(f"{order.backend} could not build the engine: {reason}", remedy)
         try:
             with open(order.output, "wb") as file:
                 file.write(pack_header(order.header) if order.header else b"")
@@ -148,8 +148,8 @@ class _Build:
         except (PolygraphyException, RuntimeError, ValueError) as error:
             reason = on_one_line(self._messages.take_errors()) or str(error).split("\n")[0]
             raise BuildError(
-                f"{self.order.backend} refuses the build's settings: {reason}\n"
-                "Check that the shapes fit the inputs, with min <= opt <= max in each dimension."
+                f"{self.order.backend} refuses the build's settings: {reason}",
+                "Check that the shapes fit the inputs, with min <= opt <= max in each dimension.",
             ) from None
 
     def _configure(self) -> Any:
