@@ -16,7 +16,7 @@ ORDER = """
     version errors system targets graph options results samples ort plan
     passes.normalize passes.checks passes.lower passes.requantize
     accuracy.calibration accuracy.tasks accuracy.evaluate accuracy.recover accuracy.guard
-    store pipeline engine report commands api cli __main__
+    store pipeline report engine commands api cli __main__
 """.split()  # noqa: SIM905
 GPU_LIBRARIES = {"tensorrt", "tensorrt_rtx", "pycuda", "cuda"}
 

@@ -52,6 +52,7 @@ class OutputAccuracy:
     cosine: float
     max_error: float
     top1_agreement: float | None = None  # where the tensor is plainly one of class scores
+    part_of: str | None = None  # the tensor, if this is one of its parts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,11 @@ class Accuracy:
     agreement: Agreement | None = None
     streamed: bool = False  # with --feedback: each model was fed its own state
     table_sqnr_db: float | None = None  # with --export-table: what the table alone gives
+
+    @property
+    def low_db(self) -> float | None:
+        """The figure that the floor is on."""
+        return self.sqnr_db if self.sqnr_low_db is None else self.sqnr_low_db
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -245,6 +251,7 @@ class Report:
     model_weight_bytes: int | None = None
     weight_bytes: int | None = None  # of the result, with its scales
     target: str = "trt10"
+    remainder: str | None = None  # `fp16`, `fp32`, or `model` for the types of the user's file
     calibration: Calibration | None = None  # None for a float engine
     layers: tuple[Layer, ...] = ()
     fp32_pins: tuple[str, ...] = ()  # nodes that a weakly typed builder must be told to keep FP32

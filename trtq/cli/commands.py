@@ -39,7 +39,7 @@ def _quantize(**arguments: Any) -> Printed:
         arguments = with_config(Path(arguments["config"]), "quantize", arguments)
     plugins = [str(path) for path in arguments.get("plugins", ())]
     sparsity = arguments.get("sparsity", "disable")
-    advice = terminal.format_next_step(report, arguments.get("remainder"), plugins, sparsity)
+    advice = terminal.format_next_step(report, plugins, sparsity)
     return Printed(report, f"{terminal.format_summary(report)}\n\n{advice}")
 
 

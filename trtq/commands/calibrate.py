@@ -5,19 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from trtq.accuracy.evaluate.judge import Judge
+from trtq.accuracy.evaluate.variant import Variant
 from trtq.engine.tensorrt.compat import mainline_version
 from trtq.errors import InputError
 from trtq.options import QuantizeOptions
-from trtq.ort.survey import tensor_shapes
-from trtq.pipeline import describe
+from trtq.pipeline.describe import describe
+from trtq.pipeline.finish import fill_the_cache, finish
 from trtq.pipeline.formats import following_plan, require_own_format, require_target_runs
-from trtq.pipeline.goals import criteria_for
 from trtq.pipeline.importable import warn_of_unimportable
-from trtq.pipeline.model import Model, float_graph, load_model
+from trtq.pipeline.job import Job, open_job
+from trtq.pipeline.model import load_model
 from trtq.pipeline.prepare import prepare_quantized
-from trtq.pipeline.request import Request, check_outputs, kind_of_calib, open_request, open_source
-from trtq.pipeline.sources.guarding import Goals, simulating_guard
+from trtq.pipeline.request import check_outputs, kind_of_calib, open_source
 from trtq.pipeline.sources.planned import Source
 from trtq.pipeline.sources.table import plan_from_table, require_int8, table_scales
 from trtq.pipeline.sources.unquantized import float_stats
@@ -25,8 +24,6 @@ from trtq.pipeline.user_operators import working_on
 from trtq.plan.settings import PlanSettings
 from trtq.report.files import write_reports
 from trtq.results import Report
-from trtq.samples.split import split_runs
-from trtq.samples.store import Samples
 from trtq.store.cache import cache_folders
 from trtq.store.table import format_table, table_header
 from trtq.system import files
@@ -56,40 +53,34 @@ def run_calibrate(
                 f"--export-table: {source.name} is already quantized, and TensorRT ignores a table "
                 "for such a model. Drop the flag, or start from the float model."
             )
-        with open_request(model, options) as request:
+        with open_job(model, options) as job:
             warn_of_unimportable(model, options.chosen_target())
-            prepared = prepare_quantized(model, request, options, options.chosen_target())
-            report = describe.describe(model, request, prepared)
-            if table is not None and version is not None and request.samples is not None:
-                report = _export(model, request, request.samples, report, table, version)
-        report = describe.cache(report, source, request, prepared, options, required=True)
-        if report.output is None and report.calibration is not None:
-            report = replace(report, output=report.calibration.cache_entry)
-        report = describe.write_side_files(report, source, prepared.plan, options, warnings)
-        return write_reports(report, options.report)
+            prepared = prepare_quantized(job, options.chosen_target())
+            entry = fill_the_cache(job, prepared, required=True)
+            report = replace(describe(job, prepared, entry), output=str(entry) if entry else None)
+            if table is not None and version is not None:
+                report = _export(job, report, table, version)
+            return write_reports(finish(job, prepared, report, warnings), options.report)
 
 
-def _export(
-    model: Model, request: Request, samples: Samples, report: Report, table: Path, version: str
-) -> Report:
+def _export(job: Job, report: Report, table: Path, version: str) -> Report:
     """Write the table. It has no recovery and spares no layer, so it gets a figure of its own."""
-    settings, device = request.settings, request.origin.device if request.origin else "cpu"
-    scales = table_scales(model.source, samples, settings.method, device)
+    source, samples, settings = job.model.source, job.request.samples, job.request.settings
+    assert samples is not None
+    scales = table_scales(source, samples, settings.method, job.options.device)
     files.write_whole(table, format_table(scales, version))
     report = replace(report, output=str(table), output_bytes=table.stat().st_size)
-    graph, split = float_graph(model), split_runs(samples)
-    stats = float_stats(graph, samples, device)
-    plan = plan_from_table(graph, model.source, table, stats, PlanSettings()).plan
-    shapes, criteria = tensor_shapes(graph, samples, device), criteria_for(model, device)
-    with Judge(graph, samples, split.judged, shapes, criteria) as judge:
-        measured = simulating_guard(graph, judge, Goals()).measure(plan, "Measuring the table")
-    if measured.sqnr_db < settings.min_sqnr:
+    stats = float_stats(job.graph, samples, job.options.device)
+    plan = plan_from_table(job.graph, source, table, stats, PlanSettings()).plan
+    graph = Variant(job.graph, plan).simulated()
+    sqnr_db = job.evaluator.judge().simulate(graph, "Measuring the table").sqnr_db
+    if sqnr_db is not None and sqnr_db < settings.min_sqnr:
         warn(
-            f"{table} alone gives {measured.sqnr_db:.1f} dB, below the floor of "
+            f"{table} alone gives {sqnr_db:.1f} dB, below the floor of "
             f"{settings.min_sqnr:g}: a table holds no recovery and spares no layer. Use the Q/DQ "
             "model of `trtq quantize` where you can."
         )
-    return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=measured.sqnr_db))
+    return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=sqnr_db))
 
 
 def _table_version(table: Path | None, version: str | None) -> str | None:

@@ -29,7 +29,7 @@ from trtq.passes.requantize.strip import regularize
 from trtq.passes.requantize.twin import decisions_in
 from trtq.pipeline import result_warnings
 from trtq.pipeline.found_interface import found_interface
-from trtq.pipeline.goals import criteria_for
+from trtq.pipeline.job import criteria_for
 from trtq.pipeline.model import Model, load_model
 from trtq.pipeline.open_data import advice_on_use
 from trtq.pipeline.request import kind_of_calib, open_data, open_source

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from trtq.graph.save import save_graph
 from trtq.options import QuantizeOptions
-from trtq.passes.lower.interface import with_interface
-from trtq.pipeline import describe
+from trtq.pipeline.describe import describe
+from trtq.pipeline.finish import fill_the_cache, finish
 from trtq.pipeline.formats import following_plan, require_target_runs, result_formats
-from trtq.pipeline.fp16_interface import settle_interface
 from trtq.pipeline.importable import require_importable
+from trtq.pipeline.job import open_job
 from trtq.pipeline.model import load_model
 from trtq.pipeline.planning import default_stem
 from trtq.pipeline.prepare import prepare_quantized
-from trtq.pipeline.request import check_outputs, check_space, open_request, open_source
+from trtq.pipeline.request import check_outputs, check_space, open_source
 from trtq.pipeline.user_operators import working_on
 from trtq.report.files import write_reports
 from trtq.results import Report
@@ -29,20 +29,16 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
         model = load_model(source)
         options = following_plan(model, options)
         precision = result_formats(model, options, target)[0]
-        with open_request(model, options) as request:
-            stem = default_stem(model, request, options, precision, output_given=output is not None)
+        with open_job(model, options) as job:
+            stem = default_stem(job, precision, output_given=output is not None)
             output = output or Path(f"{stem}.onnx")
-            entry = request.cached.path if request.cached else None
+            entry = job.request.cached.path if job.request.cached else None
             check_outputs(source, options, [output], [entry])
             check_space(source, output, target, precision)
             require_importable(model, target, options)
-            prepared = prepare_quantized(model, request, options, target)
-            request, prepared = settle_interface(model, request, prepared, options)
-        graph = with_interface(prepared.graph, request.interface)
-        written = save_graph(graph, output, source.files)
-        size = sum(file.stat().st_size for file in written)
-        report = describe.describe(model, request, prepared)
-        report = replace(report, output=str(output), output_bytes=size)
-        report = describe.cache(report, source, request, prepared, options)
-        report = describe.write_side_files(report, source, prepared.plan, options, warnings)
-        return write_reports(report, options.report)
+            prepared = prepare_quantized(job, target)
+            written = save_graph(prepared.written(), output, source.files)
+            size = sum(file.stat().st_size for file in written)
+            report = describe(job, prepared, fill_the_cache(job, prepared))
+            report = replace(report, output=str(output), output_bytes=size)
+            return write_reports(finish(job, prepared, report, warnings), options.report)

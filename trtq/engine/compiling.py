@@ -21,15 +21,13 @@ from trtq.graph.operators import LAYER_OPS
 from trtq.graph.quantizers import formats_in
 from trtq.graph.save import save_graph
 from trtq.graph.signature import Profile
-from trtq.graph.source import ModelSource
 from trtq.graph.types import shapes_for_inputs, static_shapes
 from trtq.graph.work import count_macs, does_work
-from trtq.options import BuildOptions
 from trtq.passes.lower.interface import preprocessing_nodes, with_interface
 from trtq.passes.lower.pin_size_inputs import with_pinned_sizes
-from trtq.pipeline.model import Model
+from trtq.pipeline.job import BuildJob
 from trtq.pipeline.prepare import Prepared
-from trtq.pipeline.request import Request, any_samples
+from trtq.pipeline.request import any_samples, size_inputs
 from trtq.results import FLOAT_PRECISIONS, Layer
 from trtq.samples import profile
 from trtq.system.progress import warn
@@ -38,10 +36,8 @@ _NAMES_SHOWN = 5
 
 
 def compile_engine(
-    model: Model,
-    request: Request,
+    job: BuildJob,
     prepared: Prepared,
-    options: BuildOptions,
     *,
     backend: Backend,
     precision: str,
@@ -49,12 +45,10 @@ def compile_engine(
     engine: Path,
 ) -> Compiled:
     """Write `engine`. The ONNX file that TensorRT reads goes in the folder `scratch`."""
+    model, request, options = job.model, job.request, job.options
     implicit, onnx = options.implicit and precision == "int8", scratch / "model.onnx"
-    values = shape_values(model.source, request)
-    graph, interface = (
-        with_pinned_sizes(prepared.graph, request.profiles, values),
-        request.interface,
-    )
+    values, interface = shape_values(job), prepared.interface
+    graph = with_pinned_sizes(prepared.graph, request.profiles, values)
     if precision == "fp32" and not prepared.plan.target.strongly_typed:
         interface = replace(interface, fp16=())  # only a trial gets here, and FP16 would fail it
     save_graph(with_interface(graph, interface), onnx)
@@ -79,7 +73,7 @@ def compile_engine(
             timing_cache=options.timing_cache or _default_timing_cache(backend),
             shape_values=values,
             header=engine_header(model.source, options),
-            other_macs=_other_macs(prepared.source, request.profile),
+            other_macs=_other_macs(prepared.variant.source, request.profile),
             sampled_macs={
                 name: layer.macs
                 for name, layer in prepared.plan.choices.layers.items()
@@ -113,7 +107,7 @@ def warn_of_overruled_layers(layers: tuple[Layer, ...], backend: Backend) -> Non
 
 
 def _idle_nodes(prepared: Prepared) -> frozenset[str]:
-    scopes, plan = scopes_of(prepared.source)[0], prepared.plan.choices
+    scopes, plan = scopes_of(prepared.variant.source)[0], prepared.plan.choices
     uncounted = (name for name, layer in plan.layers.items() if not layer.macs)
     return frozenset(name for name in uncounted if scopes.get(name) and name in plan.fp32)
 
@@ -130,13 +124,14 @@ def _other_macs(graph: Graph, ranges: Profile) -> dict[str, int | None]:
     return {node.name: count_macs(node, shapes) for node in nodes}
 
 
-def shape_values(source: ModelSource, request: Request) -> Profile:
+def shape_values(job: BuildJob) -> Profile:
+    request, inputs = job.request, size_inputs(job.model)
     if request.origin:
         return request.origin.values
-    if not profile.may_be_sizes(source.inputs):
+    if not inputs:
         return {}
-    with any_samples(source, request) as samples:
-        return profile.seen_values(source.inputs, samples)
+    with any_samples(job.model.source, request) as samples:
+        return profile.seen_values(inputs, samples)
 
 
 def _default_timing_cache(backend: Backend) -> Path | None:

@@ -6,43 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtq.engine import compiling, staleness
-from trtq.engine.attempts import Shipped
+from trtq.engine.attempts import Built
 from trtq.engine.tensorrt.compat import Backend
 from trtq.engine.tensorrt.cuda import gpu_name
-from trtq.pipeline import describe, float_engine
-from trtq.pipeline.model import Model
-from trtq.pipeline.request import Request
-from trtq.results import EngineInfo, Report, Tuning
+from trtq.pipeline import float_engine
+from trtq.results import EngineInfo, Report
 from trtq.targets.format_support import RTX_CARDS, RTX_DEFAULT_CARDS
 from trtq.targets.releases import spelled
 
 
-def as_shipped(
-    usual: Report, model: Model, request: Request, shipped: Shipped, tuning: Tuning | None
-) -> Report:
-    """`usual` is of the model before any fallback or tuning."""
-    report = describe.describe(model, request, shipped.prepared)
-    calibration, fingerprint = report.calibration, usual.fingerprint
-    if calibration and usual.calibration:
-        calibration = replace(
-            calibration,
-            cache_entry=usual.calibration.cache_entry,
-            cache_entry_bytes=usual.calibration.cache_entry_bytes,
-        )
-    if tuning and tuning.changes_the_plan:
-        fingerprint = fingerprint | {"kept": staleness.graph_digest(shipped.prepared.graph)}
-    return replace(
-        report,
-        calibration=calibration,
-        fallback=shipped.fallback,
-        tuning=tuning,
-        fingerprint=fingerprint,
-    )
-
-
 def with_the_engine(
     report: Report,
-    shipped: Shipped,
+    built: Built,
     engine: Path,
     backend: Backend,
     *,
@@ -50,10 +25,10 @@ def with_the_engine(
     implicit: bool,
 ) -> Report:
     """`precision` is what was asked for."""
-    compiled = shipped.compiled
+    compiled, report = built.compiled, replace(report, fallback=built.fallback)
     layers = compiling.as_compiled(report.layers, compiled)
     if implicit:
-        layers = float_engine.as_implicit(layers, shipped.prepared)
+        layers = float_engine.as_implicit(layers, built.prepared)
     else:
         compiling.warn_of_overruled_layers(layers, backend)
     return replace(

@@ -1,6 +1,6 @@
 """What `build` tries when TensorRT refuses the quantized model and takes the float one.
 
-The rungs are failures that users have reported of mainline TensorRT, with their ways out: weights
+The steps are failures that users have reported of mainline TensorRT, with their ways out: weights
 as floats behind Q and DQ; FP32 scales as well; and the layer that the error names, in float.
 """
 
@@ -11,53 +11,59 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from trtq.accuracy.evaluate.variant import Variant
+from trtq.accuracy.guard.hold import hold
 from trtq.errors import BuildError
-from trtq.graph.ir import Graph, producers
+from trtq.graph.ir import producers
 from trtq.graph.quantizers import is_dq, is_q
-from trtq.passes.normalize.widen_floats import widen_floats
 from trtq.passes.requantize.other_formats import strip_other_formats
-from trtq.pipeline.prepare import Prepared, lowered
-from trtq.plan.attention import Block, attention_blocks
-from trtq.plan.placement import residual_adds
-from trtq.plan.plan import AS_WRITTEN, Plan
+from trtq.pipeline.job import Job
+from trtq.pipeline.prepare import Prepared, lowered, measured
+from trtq.plan.moves import to_float
 from trtq.results import Fallback
 from trtq.system.progress import log
 
 Built = TypeVar("Built")
 
 
-def with_fallback(usual: Prepared, fallback: Fallback) -> Prepared:
-    """`usual`, lowered again. Its accuracy is still that of `usual`."""
+def with_fallback(job: Job, usual: Prepared, fallback: Fallback) -> Prepared:
+    """`usual` in that form, held to the goals anew."""
     if fallback == Fallback():
         return usual
-    target = usual.plan.target.in_form(
+    target = usual.variant.target.in_form(
         qdq_weights=fallback.qdq_weights, fp32_scales=fallback.fp32_scales
     )
-    source, plan = _in_float(usual, fallback.float_nodes)
-    again = lowered(source, replace(usual.planned, plan=plan), usual.profiles, target)
-    return replace(again, planned=usual.planned, accuracy=usual.accuracy)
+    variant = replace(_in_float(usual.variant, fallback.float_nodes), target=target)
+    subject = f"the model with {fallback}"
+    variant = hold(variant, job.evaluator, f"Measuring {subject}")
+    prepared = replace(lowered(job, usual.planned, variant), findings=usual.findings)
+    return measured(job, prepared, subject)
 
 
-def in_fp32(usual: Prepared) -> Prepared:
+def in_fp32(job: Job, usual: Prepared) -> Prepared:
     """The model with no quantization and no FP16, but rewritten for its parser as `usual` is."""
-    source, plan = _in_float(usual, _quantized_nodes(usual))
-    plan = replace(plan, remainder="fp32", recovery=())
-    target = usual.plan.target.in_form(qdq_weights=False, fp32_scales=True)
-    return lowered(source, replace(usual.planned, plan=plan), usual.profiles, target)
+    variant = _in_float(usual.variant, _quantized_nodes(usual))
+    plan = replace(variant.plan, remainder="fp32", recovery=())
+    target = variant.target.in_form(qdq_weights=False, fp32_scales=True)
+    return lowered(job, usual.planned, replace(variant, plan=plan, target=target))
 
 
 def climb(
-    usual: Prepared, failed: Fallback, error: BuildError, build: Callable[[Prepared], Built]
+    job: Job,
+    usual: Prepared,
+    failed: Fallback,
+    error: BuildError,
+    build: Callable[[Prepared], Built],
 ) -> tuple[Fallback, Prepared, Built]:
     """The first fallback that builds, after the one that `failed` with `error`."""
-    tried = {failed: (with_fallback(usual, failed), error)}
+    tried = {failed: (with_fallback(job, usual, failed), error)}
     floats = failed.float_nodes
     while True:
         named: Sequence[str] = ()
         for fallback in _forms(usual, floats):
             if fallback not in tried:
                 log.info("TensorRT refused the model. Trying %s", str(fallback))
-                prepared = with_fallback(usual, fallback)
+                prepared = with_fallback(job, usual, fallback)
                 try:
                     return fallback, prepared, build(prepared)
                 except BuildError as refusal:
@@ -88,51 +94,20 @@ def _quantized_nodes(prepared: Prepared) -> list[str]:
     return list(dict.fromkeys([*(pair.node for pair in pairs), *kept]))
 
 
-def _in_float(usual: Prepared, nodes: Sequence[str]) -> tuple[Graph, Plan]:
+def _in_float(variant: Variant, nodes: Sequence[str]) -> Variant:
     """The graph changes too where a model came with Q/DQ that stayed in it as nodes."""
-    plan = _without(usual, nodes)
+    source, plan = variant.source, variant.plan
+    plan = to_float(source, plan, dict.fromkeys(nodes, f"TensorRT refused it in {plan.format}"))
     kept = {
-        name: each.in_float(f"TensorRT refused it in {each.precision.upper()}", kept_format=None)
+        name: replace(each, reason=f"TensorRT refused it in {each.precision.upper()}")
         for name, each in plan.layers.items()
         if each.kept_format and name in nodes
     }
-    if not kept:
-        return usual.source, plan
-    kept = {
-        name: replace(each, float_type=plan.layers[name].float_type) for name, each in kept.items()
-    }
-    source = usual.source.clone()
-    strip_other_formats(source, kept)
-    return source, plan.with_layers(kept)
-
-
-def _without(usual: Prepared, nodes: Sequence[str]) -> Plan:
-    """The plan with no pair on the inputs of `nodes`, nor on the residual Adds that follow them.
-
-    An attention block fuses only whole, so both products go with either, or with its projection.
-    """
-    plan = usual.plan.choices
-    reasons = dict.fromkeys(nodes, f"TensorRT refused it in {plan.format}")
-    for block in _blocks(usual):
-        refused = [name for name in (*block.products, block.projection) if name in nodes]
-        for name in block.products if refused else ():
-            reasons.setdefault(name, f"its attention block cannot fuse with {refused[0]} in float")
-    layers = [name for name in plan.quantized_layers if name in reasons]
-    gone = {*reasons, *residual_adds(usual.source, layers)}
-    return replace(
-        plan.with_layers({name: plan.layers[name].in_float(reasons[name]) for name in layers}),
-        residuals=tuple(name for name in plan.residuals if name not in gone),
-        model_pairs=tuple(pair for pair in plan.model_pairs if pair.node not in gone),
-    )
-
-
-def _blocks(usual: Prepared) -> list[Block]:
-    """A projection is known by its FP32 weight, and a quantized model may have come in FP16."""
-    graph = usual.source
-    if usual.plan.choices.remainder == AS_WRITTEN:
-        graph = graph.clone()
-        widen_floats(graph)
-    return attention_blocks(graph)
+    if kept:
+        source = source.clone()
+        strip_other_formats(source, kept)
+        plan = plan.with_layers({n: replace(each, kept_format=None) for n, each in kept.items()})
+    return replace(variant, source=source, plan=plan)
 
 
 def _nodes_named(prepared: Prepared, error: BuildError) -> list[str]:

@@ -1,40 +1,38 @@
-"""Once the main output is in place: the report, the cache entry, and the plan file."""
+"""The report's account of a model that was prepared."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from trtq.accuracy.calibration.histogram import Histogram
 from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.recover.recovery import summarize
-from trtq.errors import TrtqError
 from trtq.graph.quantizers import formats_in
 from trtq.graph.signature import declared_shapes
-from trtq.graph.source import ModelSource, metadata_of
+from trtq.graph.source import metadata_of
 from trtq.graph.weight_bytes import weight_bytes
-from trtq.options import QuantizeOptions
 from trtq.passes.lower.interface import preprocessing_nodes
+from trtq.pipeline.job import Job
 from trtq.pipeline.model import Model
 from trtq.pipeline.prepare import Prepared
-from trtq.pipeline.request import Request, shape_options
+from trtq.pipeline.request import Request
 from trtq.plan.plan import TargetPlan
 from trtq.results import Layer, Range, Report
-from trtq.samples.pixel_shapes import in_model_layout
-from trtq.store.cache import Entry
-from trtq.store.current_entry import keep_entry
-from trtq.store.plan_file import write_plan
-from trtq.system.progress import warn
 
 _DRAWN_BINS = 48
 
 
-def describe(model: Model, request: Request, prepared: Prepared) -> Report:
-    """The report's account of the model that was prepared."""
+def describe(job: Job, prepared: Prepared, kept: Path | None = None) -> Report:
+    """`kept` is the cache entry that this run wrote."""
+    model, request = job.model, job.request
     source, plan, calibration = model.source, prepared.plan, prepared.planned.provenance
+    if calibration is not None and kept is not None:
+        size = kept.stat().st_size
+        calibration = replace(calibration, cache_entry=str(kept), cache_entry_bytes=size)
     if calibration is not None:
         calibration = replace(
             calibration,
@@ -42,7 +40,7 @@ def describe(model: Model, request: Request, prepared: Prepared) -> Report:
             recovery=calibration.recovery + summarize(plan.recovery),
         )
     histograms = prepared.planned.stats.histograms
-    interface, profiles = request.interface, request.interface.profiles(request.profiles)
+    interface, profiles = prepared.interface, prepared.interface.profiles(request.profiles)
     pins: tuple[str, ...] = ()
     if not plan.target.strongly_typed:
         pins = (*preprocessing_nodes(prepared.graph, interface), *prepared.fp32_nodes)
@@ -51,6 +49,7 @@ def describe(model: Model, request: Request, prepared: Prepared) -> Report:
         model_weight_bytes=weight_bytes(model.standard),
         weight_bytes=weight_bytes(prepared.graph),
         target=plan.target.name,
+        remainder=plan.choices.remainder,
         calibration=calibration,
         layers=_layers(plan),
         planned_mac_share=_planned_share(plan) if calibration else None,
@@ -65,41 +64,6 @@ def describe(model: Model, request: Request, prepared: Prepared) -> Report:
         interface=interface,
         metadata=metadata_of(source),
     )
-
-
-def cache(
-    report: Report,
-    source: ModelSource,
-    request: Request,
-    prepared: Prepared,
-    options: QuantizeOptions,
-    *,
-    required: bool = False,
-) -> Report:
-    """Keep what the samples showed, if there were any. The report then names the entry."""
-    if request.samples is None or request.origin is None or report.calibration is None:
-        return report
-    if not options.cache:
-        return report
-    planned = prepared.planned
-    entry = Entry(
-        origin=request.origin,
-        settings=request.settings,
-        shape_options=shape_options(in_model_layout(options, source.inputs)),
-        warnings=planned.warnings,
-        accuracy=planned.accuracy,
-        plan=planned.plan,
-        stats=planned.stats,
-    )
-    try:
-        path = keep_entry(source, options.cache_dir, entry)
-    except TrtqError as error:
-        if required:
-            raise
-        warn(f"the calibration was not cached: {error}")
-        return report
-    kept = replace(report.calibration, cache_entry=str(path), cache_entry_bytes=path.stat().st_size)
-    return replace(report, calibration=kept)
 
 
 def _format(model: Model, request: Request, prepared: Prepared) -> str:
@@ -143,16 +107,3 @@ def _range(name: str, clip: float, histogram: Histogram | None) -> Range:
         return Range(tensor=name, clip=clip, largest=clip)
     counts = np.ceil(histogram.linear(_DRAWN_BINS) - 1e-6).astype(np.int64)
     return Range(tensor=name, clip=clip, largest=histogram.largest, counts=tuple(counts.tolist()))
-
-
-def write_side_files(
-    report: Report,
-    source: ModelSource,
-    plan: TargetPlan,
-    options: QuantizeOptions,
-    warnings: Sequence[str],
-) -> Report:
-    """Write --save-plan, and return the final report."""
-    if options.save_plan:
-        write_plan(options.save_plan, plan, source.content_digest)
-    return replace(report, warnings=tuple(warnings))

@@ -5,94 +5,94 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trtq.accuracy.calibration.stats import CalibrationStats
+from trtq.accuracy.evaluate.variant import Variant
+from trtq.accuracy.guard.hold import guard_for, meeting_the_goals
 from trtq.errors import InputError
-from trtq.graph.ir import Graph
+from trtq.graph.interface import Interface
 from trtq.graph.operators import LAYER_OPS
 from trtq.options import BuildOptions
-from trtq.ort.survey import custom_operators, has_runnable_layer
-from trtq.pipeline import result_warnings
-from trtq.pipeline.goals import goals_for
-from trtq.pipeline.model import Model, float_graph, for_target
-from trtq.pipeline.planning import PASS_DATA, require_shapes, stats_for_fp16
-from trtq.pipeline.prepare import Prepared, lowered, require_measured
-from trtq.pipeline.request import Request
+from trtq.ort.survey import custom_operators
+from trtq.pipeline.fp16_interface import require_fp16_flag
+from trtq.pipeline.job import Job
+from trtq.pipeline.model import Model
+from trtq.pipeline.planning import (
+    PASS_DATA,
+    require_samples_for_goals,
+    require_shapes,
+    stats_for_fp16,
+)
+from trtq.pipeline.prepare import Prepared, lowered, measured
+from trtq.pipeline.sources.cache import has_same_result, plan_from_cache, repeat_warnings
 from trtq.pipeline.sources.planned import Planned, Source, provenance
-from trtq.pipeline.sources.unquantized import float_plan, guard_fp16
-from trtq.results import Calibration, Layer
-from trtq.system.progress import warn
+from trtq.pipeline.sources.unquantized import float_plan
+from trtq.pipeline.variants import Variants
+from trtq.plan.overrides import Changes
+from trtq.plan.settings import UNQUANTIZED
+from trtq.results import Accuracy, Calibration, Layer
+from trtq.system.progress import recorded_warnings, warn
 from trtq.targets.target import Target
 
 
-def prepare_float(
-    model: Model,
-    request: Request,
-    options: BuildOptions,
-    target: Target,
-    precision: str,
-    *,
-    by_types: bool,
+def prepare_float(job: Job, target: Target, precision: str) -> Prepared:
+    """`precision` is fp16 or fp32."""
+    require_fp16_flag(job, target, precision)
+    if precision == "fp32":
+        job.evaluator.goals.require(Accuracy(), "an FP32 engine")
+        return prepare_unmeasured(job, unguarded(job, precision), target)
+    require_samples_for_goals(job)
+    planned = guarded_fp16(job)
+    variant = Variants(job, planned).held(target)
+    return measured(job, lowered(job, planned, variant), "the FP16 model")
+
+
+def prepare_unmeasured(
+    job: Job, planned: Planned, target: Target, interface: Interface | None = None
 ) -> Prepared:
-    """`precision` is fp16 or fp32. Without `by_types`, FP16 is left to the builder."""
-    graph = float_graph(model)
-    planned = _float_plan(model, graph, request, precision, "float engine", options.device)
+    return lowered(job, planned, Variants(job, planned, interface).as_planned(target))
+
+
+def unguarded(job: Job, precision: str, reason: str = "float engine") -> Planned:
     if precision == "fp16":
-        planned = _guarded(model, graph, request, options, planned)
-    require_measured(planned.accuracy, options)
-    return _lowered(model, graph, planned, request, target, by_types)
-
-
-def prepare_baseline(
-    model: Model, request: Request, target: Target, *, by_types: bool, device: str
-) -> Prepared:
-    """The FP16 engine that is only timed."""
-    graph = float_graph(model)
-    planned = _float_plan(model, graph, request, "fp16", "float engine", device)
-    return _lowered(model, graph, planned, request, target, by_types)
-
-
-def _float_plan(
-    model: Model, graph: Graph, request: Request, precision: str, reason: str, device: str
-) -> Planned:
-    if precision == "fp16":
-        stats = stats_for_fp16(model, graph, request, device)
+        stats = stats_for_fp16(job)
     else:
-        require_shapes(model, graph, request, device)
+        require_shapes(job)
         stats = CalibrationStats()
-    plan = float_plan(graph, model.source.digest, stats, precision, reason)
-    return Planned(plan=plan, provenance=None, stats=stats)
+    plan = float_plan(job.graph, job.model.source.digest, stats, precision, reason)
+    return Planned(graph=job.graph, plan=plan, provenance=None, stats=stats)
 
 
-def _guarded(
-    model: Model, graph: Graph, request: Request, options: BuildOptions, planned: Planned
-) -> Planned:
-    if request.samples is None:
-        if request.cached is None and request.table is None:
-            warn(
-                "with no samples, the ranges that decide what stays FP32 are made up, and real "
-                f"inputs may overflow FP16. {PASS_DATA}"
-            )
-        return planned
-    if custom := custom_operators(graph):
+def guarded_fp16(job: Job) -> Planned:
+    """With FP32 where FP16 does harm, as far as samples or the cache show."""
+    request, evaluator, cached = job.request, job.evaluator, job.request.cached
+    if cached and cached.entry.settings.format == UNQUANTIZED:
+        origin = request.origin if request.samples else None
+        if origin is None or has_same_result(cached, origin, request.settings):
+            repeat_warnings(cached.entry)
+            known = plan_from_cache(job.graph, cached, Changes(), evaluator)
+            return replace(known, provenance=None, warnings=cached.entry.warnings)
+    with recorded_warnings() as warnings:
+        planned = unguarded(job, "fp16")
+        _warn_of_unknown_ranges(job)
+        if evaluator.can_measure:
+            variant = Variant(job.graph, planned.plan)
+            guard = guard_for(variant, evaluator)
+            widened = variant.with_plan(guard.widen(guard.measure(variant.plan)).plan)
+            planned = replace(planned, plan=meeting_the_goals(widened, evaluator).plan)
+    return replace(planned, warnings=tuple(warnings))
+
+
+def _warn_of_unknown_ranges(job: Job) -> None:
+    request = job.request
+    if request.samples is None and request.cached is None and request.table is None:
+        warn(
+            "with no samples, the ranges that decide what stays FP32 are made up, and real "
+            f"inputs may overflow FP16. {PASS_DATA}"
+        )
+    elif request.samples is not None and (custom := custom_operators(job.graph)):
         warn(
             f"FP16 is not measured after {custom[0]}, and its ranges there are unknown. Supply "
             "that operator with --custom-ops."
         )
-    if not has_runnable_layer(graph):
-        return planned
-    if options.fast:
-        return planned
-    goals = goals_for(model, options, request.settings.min_sqnr)
-    plan, accuracy = guard_fp16(graph, planned.plan, request.samples, goals)
-    result_warnings.warn_of_the_worst_sample(accuracy)
-    return replace(planned, plan=plan, accuracy=accuracy)
-
-
-def _lowered(
-    model: Model, graph: Graph, planned: Planned, request: Request, target: Target, by_types: bool
-) -> Prepared:
-    older = for_target(model, target)
-    graph = graph if older is model else float_graph(older)
-    return lowered(graph, planned, request.profiles, target, by_types=by_types)
 
 
 def check_implicit(model: Model, options: BuildOptions) -> None:
@@ -108,16 +108,16 @@ def check_implicit(model: Model, options: BuildOptions) -> None:
         )
 
 
-def prepare_implicit(model: Model, request: Request, target: Target, device: str) -> Prepared:
+def prepare_implicit(job: Job, target: Target) -> Prepared:
+    request, remainder = job.request, job.request.settings.remainder
+    require_fp16_flag(job, target, remainder)
     if request.origin is not None:
         calibration = provenance(Source.DATA, request.origin, "TensorRT's entropy")
     else:
         table = str(request.table) if request.table else None
         calibration = Calibration(source=request.source.value, data=table)
-    graph, reason = float_graph(model), "left to TensorRT's own calibration"
-    planned = _float_plan(model, graph, request, request.settings.remainder, reason, device)
-    planned = replace(planned, provenance=calibration)
-    return _lowered(model, graph, planned, request, target, by_types=False)
+    planned = unguarded(job, remainder, "left to TensorRT's own calibration")
+    return prepare_unmeasured(job, replace(planned, provenance=calibration), target)
 
 
 def as_implicit(layers: tuple[Layer, ...], prepared: Prepared) -> tuple[Layer, ...]:

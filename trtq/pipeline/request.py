@@ -12,7 +12,7 @@ from typing import Any
 from trtq.errors import InputError
 from trtq.graph.constants import size_of
 from trtq.graph.interface import Interface, PixelFormula
-from trtq.graph.signature import Profile
+from trtq.graph.signature import Profile, TensorSpec
 from trtq.graph.source import ModelSource, open_model
 from trtq.options import DataOptions, QuantizeOptions
 from trtq.options.shapes import ProfileFlags
@@ -25,8 +25,10 @@ from trtq.pipeline.output_paths import data_files, paths_among
 from trtq.pipeline.profiles import choose_profiles
 from trtq.pipeline.sources.planned import Source
 from trtq.pipeline.sources.table import require_int8
+from trtq.pipeline.stamps import has_made_up_scales
 from trtq.plan.plan import AS_WRITTEN
-from trtq.plan.settings import PlanSettings, resolve_settings
+from trtq.plan.settings import UNQUANTIZED, PlanSettings, resolve_settings
+from trtq.plan.size_inputs import decides_a_shape
 from trtq.samples import profile
 from trtq.samples.feedback import pair_up
 from trtq.samples.loading import open_samples
@@ -37,6 +39,7 @@ from trtq.samples.synthetic import synthetic_samples
 from trtq.store import cache
 from trtq.store.cache import Cached, Origin
 from trtq.store.current_entry import find_current
+from trtq.store.plan_file import read_plan
 from trtq.store.table import is_table
 from trtq.system import files
 from trtq.system.progress import warn
@@ -45,8 +48,6 @@ from trtq.targets.target import Target
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Only commands take a request. They hand each stage the parts that it needs."""
-
     source: Source  # where scales come from, if any are needed
     settings: PlanSettings
     profiles: tuple[Profile, ...]  # none if the inputs are static
@@ -56,7 +57,7 @@ class Request:
     cached: Cached | None
     cache_folders: list[Path]
     asked_interface: Interface = field(default_factory=Interface)
-    interface: Interface = field(default_factory=Interface)  # the result's, once it is settled
+    made_up: bool = False  # the scales are, if any are needed
 
     @property
     def profile(self) -> Profile:
@@ -98,7 +99,7 @@ def open_data(
 
 
 @contextlib.contextmanager
-def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
+def open_request(model: Model, options: QuantizeOptions, *, quantizes: bool) -> Iterator[Request]:
     options = in_model_layout(options, model.source.inputs)
     calib = kind_of_calib(options.calib)
     folders = cache.cache_folders(options.cache_dir, model.source.path)
@@ -107,8 +108,11 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
     format, block_size = options.format or PlanSettings.format, options.block_size
     if model.is_quantized:  # its Q/DQ decide, and what samples add to them is INT8
         format, block_size = PlanSettings.format, None
+    elif not quantizes:
+        format, block_size = UNQUANTIZED, None
     if cached:
-        cached = cached._replace(entry=cached.entry.for_format(format, block_size))
+        is_needed = quantizes and calib is None and options.plan is None
+        cached = _for_format(cached, format, block_size, is_needed=is_needed)
 
     # Without data, what the options leave open is as it was when the cache was filled.
     if calib is None and cached:
@@ -134,7 +138,8 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
         if calib is Source.DATA:
             opened = open_data(options.calib, model, options, for_pixels=options.raw_images)
             samples = stack.enter_context(opened)
-            origin = _origin_of(samples, advice_on_use(model, samples, options), options.device)
+            advice = advice_on_use(model, samples, options)
+            origin = _origin_of(model, samples, advice, options.device)
             if cached and cached.entry.origin.digest == origin.digest:
                 origin = replace(origin, formula=cached.entry.origin.formula)
         interface = asked_interface(model, options, origin, samples, cached)
@@ -158,7 +163,34 @@ def open_request(model: Model, options: QuantizeOptions) -> Iterator[Request]:
             cached=cached,
             cache_folders=folders,
             asked_interface=interface,
+            made_up=source is Source.SYNTHETIC or _brings_made_up_scales(model, options, samples),
         )
+
+
+def _for_format(
+    cached: Cached, format: str, block_size: int | None, *, is_needed: bool
+) -> Cached | None:
+    """With that format's part in front. What was fitted and guarded in one holds in no other."""
+    entry = cached.entry.for_format(format, block_size)
+    name, size = entry.settings.full_format
+    if name == UNQUANTIZED != format:
+        return None
+    if is_needed and (name != format or block_size not in (None, size)):
+        known = " and ".join(dict.fromkeys(part.settings.title for part in entry.parts))
+        wanted = PlanSettings(format=format, block_size=block_size).title
+        raise InputError(
+            f"{cached} has a result for {known}, and none for {wanted}. Run once with --calib, "
+            "and the entry serves both."
+        )
+    return cached._replace(entry=entry)
+
+
+def _brings_made_up_scales(model: Model, options: QuantizeOptions, samples: Samples | None) -> bool:
+    if model.is_quantized:
+        return has_made_up_scales(model.source)
+    if options.plan is None or samples is not None:  # which refit such a plan
+        return False
+    return read_plan(options.plan, model.source.digest).made_up
 
 
 def shape_options(options: DataOptions) -> dict[str, Any]:
@@ -179,7 +211,7 @@ def _asked_profiles(options: DataOptions, cached: Cached | None) -> tuple[Profil
         raise InputError(f"the shapes in the cache entry {cached.path}: {error}") from None
 
 
-def _origin_of(samples: Samples, advice: Sequence[str], device: str) -> Origin:
+def _origin_of(model: Model, samples: Samples, advice: Sequence[str], device: str) -> Origin:
     return Origin(
         digest=samples.digest,
         description=samples.description,
@@ -190,8 +222,15 @@ def _origin_of(samples: Samples, advice: Sequence[str], device: str) -> Origin:
         feedback=dict(samples.stream.pairs) if samples.stream else {},
         warnings=(*samples.warnings, *advice),
         shapes=profile.seen_shapes(samples),
-        values=profile.seen_values(samples.inputs, samples),
+        values=profile.seen_values(size_inputs(model), samples),
     )
+
+
+def size_inputs(model: Model) -> list[TensorSpec]:
+    """The inputs whose values decide a shape, and which TensorRT must therefore be told."""
+    inputs = model.source.inputs
+    names = [name for name in profile.may_be_sizes(inputs) if decides_a_shape(model.standard, name)]
+    return [spec for spec in inputs if spec.name in names]
 
 
 def _formula_of(

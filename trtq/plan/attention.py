@@ -17,9 +17,9 @@ import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, op_of, producer
-from trtq.graph.layers import weighted
-from trtq.graph.operators import READ_ONLY_SHAPE, RESHAPES
+from trtq.graph.operators import LAYER_OPS, READ_ONLY_SHAPE, RESHAPES
 from trtq.graph.signature import Profile, Shape
+from trtq.plan.plan import Plan
 from trtq.targets.formats import FP8, INT8, Format
 
 
@@ -51,6 +51,16 @@ class Block(NamedTuple):
     def products(self) -> tuple[str, str]:
         return self.scores, self.mix
 
+    def parts(self, format: Format) -> tuple[str | None, ...]:
+        """The layers that must all be quantized for the block to fuse."""
+        needs_projection = format not in KERNELS or KERNELS[format].needs_fifth_pair
+        return tuple(self) if needs_projection else self.products
+
+    def can_fuse_in(self, plan: Plan) -> bool:
+        """Whether it would, were its products quantized."""
+        rest = set(self.parts(plan.format)) - set(self.products)
+        return rest <= set(plan.quantized_layers) and plan.fp32.keys().isdisjoint(self.products)
+
 
 class Tokens(NamedTuple):
     queries: int
@@ -72,7 +82,7 @@ def attention_blocks(graph: Graph) -> list[Block]:
         scores, mix = _product_before(softmax.inputs[0]), _reader_past_moves(graph, softmax)
         if scores is not None and mix is not None and _is_product(mix):
             reader = _reader_past_moves(graph, mix)
-            projection = reader.name if reader is not None and weighted(reader) else None
+            projection = reader.name if reader is not None and _has_weight(reader) else None
             blocks.append(Block(scores.name, mix.name, projection))
     return blocks
 
@@ -85,8 +95,7 @@ def fusable_blocks(
     for block in attention_blocks(graph):
         tensors = (*nodes[block.scores].inputs, nodes[block.mix].inputs[1])
         known = [shapes[tensor.name] for tensor in tensors if tensor.name in shapes]
-        lacks_a_pair = kernel.needs_fifth_pair and block.projection is None
-        if lacks_a_pair or len(known) < 3 or min(map(len, known)) < 3:
+        if None in block.parts(format) or len(known) < 3 or min(map(len, known)) < 3:
             continue
         queries, keys, values = known
         head, tokens = queries[-1], Tokens(queries[-2], keys[-1])
@@ -119,6 +128,10 @@ def stays_fused(seen: Surveyed | None, profiles: Sequence[Profile], format: Form
 
 def _is_product(node: gs.Node) -> bool:
     return op_of(node) == "MatMul" and not any(map(is_constant, node.inputs))
+
+
+def _has_weight(node: gs.Node) -> bool:
+    return op_of(node) in LAYER_OPS and any(map(is_constant, node.inputs[:2]))
 
 
 def _product_before(tensor: gs.Tensor) -> gs.Node | None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+import numpy as np
 
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, upsampling_factor, weighted
 from trtq.plan.attention import KERNELS
-from trtq.plan.placement import residual_adds
+from trtq.plan.complete import one_scale_layers
 from trtq.plan.plan import Plan
+from trtq.plan.scales import weight_scales
 from trtq.targets.formats import Format
 from trtq.targets.target import Target
+
+_MOST_SPREAD = 4.0  # of a weight's scales by channel: the narrow ones would lose two bits
 
 
 def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) -> dict[str, str]:
@@ -48,10 +50,13 @@ def _objection(layer: Weighted, target: Target) -> str | None:
     return None
 
 
-def with_floats(graph: Graph, plan: Plan, reasons: Mapping[str, str]) -> Plan:
-    """A residual Add follows its convolution."""
-    moved = plan.with_layers(
-        {name: plan.layers[name].in_float(why) for name, why in reasons.items()}
-    )
-    fusing = set(residual_adds(graph, moved.quantized_layers))
-    return replace(moved, residuals=tuple(name for name in plan.residuals if name in fusing))
+def crushed_by_one_scale(graph: Graph, plan: Plan, target: Target) -> dict[str, str]:
+    """The layers that may lose much to the target's one scale, for when that cannot be measured."""
+    nodes, found = graph.by_name(), {}
+    for name in one_scale_layers(plan, target):
+        layer, decision = weighted(nodes[name]), plan.layers[name]
+        if layer and decision.weight and not decision.pinned:
+            scales = weight_scales(layer.weight.values, decision.weight)
+            if scales.max() > _MOST_SPREAD * np.quantile(scales, 0.1):
+                found[name] = f"{target.title} has one scale for its weight, whose channels differ"
+    return found

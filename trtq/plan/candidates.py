@@ -12,18 +12,17 @@ from functools import cached_property
 from trtq.graph.ir import Graph, op_of, producers
 from trtq.graph.layers import weighted
 from trtq.graph.operators import LAYER_OPS
-from trtq.plan.attention import attention_blocks
-from trtq.plan.by_target import with_floats
+from trtq.plan.attention import Block, attention_blocks
 from trtq.plan.layer_formats import quantized_decision
+from trtq.plan.moves import to_float, to_quantized
 from trtq.plan.overrides import allowed_residuals
-from trtq.plan.placement import default_decisions, quantized_edges, residual_adds
+from trtq.plan.placement import default_decisions, quantized_edges
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.settings import PlanSettings
 from trtq.results import Move
 
 FLOAT = "float"  # the precision of a move out of a quantized format
 _REASON = "--tune: faster so on this GPU"
-_DEPTHWISE_BELOW = 4  # input channels in a group
 
 Unit = tuple[str, ...]  # layers that move together or not at all
 
@@ -34,11 +33,7 @@ def _attention(graph: Graph) -> list[Unit]:
 
 def _depthwise(graph: Graph) -> list[Unit]:
     layers = (weighted(node) for node in graph.nodes if op_of(node) == "Conv")
-    return [
-        (layer.node.name,)
-        for layer in layers
-        if layer and layer.groups > 1 and layer.weight.shape[1] < _DEPTHWISE_BELOW
-    ]
+    return [(layer.node.name,) for layer in layers if layer and layer.is_depthwise]
 
 
 def _stem(graph: Graph) -> list[Unit]:
@@ -82,10 +77,10 @@ class Mover:
         found: dict[Unit, Move] = {}
         for kind, find in KINDS.items():
             units = [unit for unit in find(self.graph) if all(map(self._is_free, unit))]
-            to_float = [n for unit in units if all(map(self._can_float, unit)) for n in unit]
+            floats = [n for unit in units if all(map(self._can_float, unit)) for n in unit]
             to_format = [n for unit in units if all(map(self._can_quantize, unit)) for n in unit]
-            if to_float:
-                move = Move(kind=kind, precision=FLOAT, layers=tuple(to_float))
+            if floats:
+                move = Move(kind=kind, precision=FLOAT, layers=tuple(floats))
                 found.setdefault(move.layers, move)
             if to_format:
                 precision = self._quantized(to_format[0]).precision
@@ -94,19 +89,12 @@ class Mover:
         return list(found.values())
 
     def moved(self, moves: Sequence[Move]) -> Plan:
-        """A residual Add follows its convolution."""
-        to_float = [name for move in moves if move.precision == FLOAT for name in move.layers]
-        to_format = [name for move in moves if move.precision != FLOAT for name in move.layers]
-        plan = self.plan.with_layers({name: self._quantized(name) for name in to_format})
-        adds = allowed_residuals(
-            residual_adds(self.graph, to_format), self.settings.exclude, self.settings.include
-        )
-        edges, ranges = quantized_edges(self.graph, (), adds), plan.ranges
-        gained = [e.node for e in edges if e.tensor in ranges and e.node not in self.refused]
-        plan = replace(plan, residuals=tuple(dict.fromkeys([*plan.residuals, *gained])))
-        if to_float:
-            plan = with_floats(self.graph, plan, dict.fromkeys(to_float, _REASON))
-        return plan
+        floats = [name for move in moves if move.precision == FLOAT for name in move.layers]
+        others = [name for move in moves if move.precision != FLOAT for name in move.layers]
+        plan = to_quantized(self.graph, self.plan, {name: self._quantized(name) for name in others})
+        adds = allowed_residuals(plan.residuals, self.settings.exclude, self.settings.include)
+        plan = plan.with_residuals(name for name in adds if name not in self.refused)
+        return to_float(self.graph, plan, dict.fromkeys(floats, _REASON))
 
     @property
     def has_pinned_quantization(self) -> bool:
@@ -125,16 +113,16 @@ class Mover:
         return not has_own_pair and name not in self.refused
 
     def _can_float(self, name: str) -> bool:
-        """A projection holds the fifth pair of its attention block."""
-        return self.plan.layers[name].is_quantized and name not in self._projections.values()
+        """A projection moves only with its attention block."""
+        is_projection = any(name == block.projection for block in self._blocks.values())
+        return self.plan.layers[name].is_quantized and not is_projection
 
     def _can_quantize(self, name: str) -> bool:
         decision = self.plan.layers[name]
         if decision.is_quantized or decision.float_type == "fp32":
             return False
-        if name in self._projections:
-            has_fifth_pair = self._projections[name] in self.plan.quantized_layers
-            if not has_fifth_pair or name in self.plan.fp32:
+        if name in self._blocks:
+            if not self._blocks[name].can_fuse_in(self.plan):
                 return False
         elif not self._defaults[name].is_quantized:
             return False
@@ -153,7 +141,6 @@ class Mover:
         return default_decisions(self.graph, self.plan.format)
 
     @cached_property
-    def _projections(self) -> dict[str, str | None]:
-        """Of each product in an attention block."""
-        blocks = attention_blocks(self.graph)
-        return {name: block.projection for block in blocks for name in block.products}
+    def _blocks(self) -> dict[str, Block]:
+        """By each of their products."""
+        return {name: block for block in attention_blocks(self.graph) for name in block.products}

@@ -28,11 +28,8 @@ from trtq.targets.target import Target
 _FP16_OVERFLOW = 2.0**16
 
 
-def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True) -> TargetPlan:
-    """`source` is the simplified float graph, and is left as it is.
-
-    Without `by_types`, as on a weakly typed target, FP16 is left to the builder's flags.
-    """
+def complete(source: Graph, plan: Plan, target: Target) -> TargetPlan:
+    """`source` is the simplified float graph, and is left as it is."""
     _require_formats(plan, target)
     edges = planned_edges(source, plan)
     specs = _weight_specs(plan, target)
@@ -57,13 +54,13 @@ def complete(source: Graph, plan: Plan, target: Target, *, by_types: bool = True
     fp32 = _beside_large_biases(graph, shifts) | fp32
     for node in graph.nodes:
         is_written_out = node.op.endswith("Normalization") and node.op not in target.operators
-        if is_written_out and not (target.strongly_typed and by_types):
+        if is_written_out and not target.fp16_by_types:
             fp32.setdefault(node.name, f"{target.title} gets it written out, and squares overflow")
     for name, reader in added.items():
         if reader in fp32:
             fp32[name] = f"it prepares the input of {reader!r}, which is FP32"
     fp16: frozenset[str] = frozenset()
-    if plan.remainder == "fp16" and target.strongly_typed and by_types:
+    if plan.remainder == "fp16" and target.fp16_by_types:
         readers = {pair.node for pair in (*activations, *weights)}
         fp16, fp32 = choose_fp16_nodes(graph, fp32, readers, fp16_scales=target.takes_fp16_scales)
         weights = [_floored(pair) if pair.node in fp16 else pair for pair in weights]
@@ -85,6 +82,11 @@ def has_one_scale(op: str, target: Target) -> bool:
     return op == "ConvTranspose" and not target.scales_convtranspose_by_channel
 
 
+def one_scale_layers(plan: Plan, target: Target) -> list[str]:
+    ours = {name: d for name, d in plan.layers.items() if d.weight and not d.from_model}
+    return [name for name, decision in ours.items() if has_one_scale(decision.op, target)]
+
+
 def _require_formats(plan: Plan, target: Target) -> None:
     for name, decision in plan.layers.items():
         if decision.format and decision.format.name not in target.formats:
@@ -94,12 +96,8 @@ def _require_formats(plan: Plan, target: Target) -> None:
 
 
 def _weight_specs(plan: Plan, target: Target) -> dict[str, QuantSpec]:
-    specs = {}
-    for name, decision in plan.layers.items():
-        if decision.weight and not decision.from_model:
-            one_scale = has_one_scale(decision.op, target)
-            specs[name] = QuantSpec(decision.weight.format) if one_scale else decision.weight
-    return specs
+    specs = {n: d.weight for n, d in plan.layers.items() if d.weight and not d.from_model}
+    return specs | {name: QuantSpec(specs[name].format) for name in one_scale_layers(plan, target)}
 
 
 def _applicable(
@@ -107,7 +105,8 @@ def _applicable(
 ) -> tuple[Adjustment, ...]:
     """What was fitted to a weight in one format, or to its scales by channel, holds for no
     other."""
-    layers = {n: spec for n, spec in specs.items() if not has_one_scale(plan.layers[n].op, target)}
+    coarse = one_scale_layers(plan, target)
+    layers = {name: spec for name, spec in specs.items() if name not in coarse}
     weights_alone = [name for name, spec in specs.items() if spec.format.is_for_weights_alone]
     tensors = {edge.tensor for edge in (*edges, *quantized_edges(graph, weights_alone, ()))}
     return tuple(

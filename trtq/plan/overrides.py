@@ -13,6 +13,7 @@ from trtq.graph.ir import Graph
 from trtq.options import QuantizeOptions
 from trtq.plan.attention import attention_blocks
 from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
+from trtq.plan.moves import to_float, to_quantized
 from trtq.plan.placement import (
     default_decisions,
     edge_formats,
@@ -78,10 +79,13 @@ def overruled(
                 f"--include {pattern!r}: {name!r} cannot be {format} ({reason}). Drop the pattern."
             )
         for node in layers:
-            if result[node.name].from_model:
+            if decisions[node.name].from_model:
+                result[node.name] = decisions[node.name]
                 continue
-            pinned = replace(result[node.name], reason=f"--include {pattern}", pinned=True)
-            result[node.name] = quantized_decision(pinned, node, format, block_size)
+            pinned = replace(decisions[node.name], reason=f"--include {pattern}", pinned=True)
+            if not decisions[node.name].is_quantized:  # or it keeps its format, in a mix
+                pinned = quantized_decision(pinned, node, format, block_size)
+            result[node.name] = pinned
     changed = {name for name in result if result[name] is not decisions[name]}
     return _with_whole_blocks(graph, result, changed, format) if changed else result
 
@@ -92,7 +96,7 @@ def _with_whole_blocks(
     """A product that is included takes its attention block along, unless a part is excluded."""
     nodes, result = graph.by_name(), dict(decisions)
     for block in attention_blocks(graph):
-        names = [name for name in block if name and not decisions[name].from_model]
+        names = [n for n in block.parts(format) if n and not decisions[n].from_model]
         quantized = [n for n in block.products if n in names and decisions[n].is_quantized]
         if not (quantized and changed.intersection(names)):
             continue
@@ -103,8 +107,9 @@ def _with_whole_blocks(
         elif changed.intersection(quantized):
             for name in (name for name in names if name not in changed):
                 reason = f"its attention block is {format}"
-                joined = replace(decisions[name], reason=reason, pinned=True)
-                result[name] = quantized_decision(joined, nodes[name], format)
+                result[name] = replace(decisions[name], reason=reason, pinned=True)
+                if not decisions[name].is_quantized:
+                    result[name] = quantized_decision(result[name], nodes[name], format)
     return result
 
 
@@ -147,18 +152,15 @@ def allowed_residuals(
 
 
 def amended(graph: Graph, plan: Plan, changes: Changes) -> Plan:
-    """A finished plan with other patterns or remainder. A residual Add follows its convolution."""
+    """A finished plan with other patterns or remainder."""
     exclude, include = changes.exclude, changes.include
     layers = overruled(graph, plan.layers, plan.format, exclude, include, plan.block_size)
-    changed = [n for n, d in layers.items() if d.is_quantized != plan.layers[n].is_quantized]
-    affected = set(residual_adds(graph, changed))
-    residuals = [name for name in plan.residuals if name not in affected]
-    residuals += residual_adds(graph, [name for name in changed if layers[name].activations])
-    return replace(
-        plan.with_layers(layers),
-        remainder=changes.remainder or plan.remainder,
-        residuals=allowed_residuals(residuals, exclude, include),
-    )
+    changed = {name: each for name, each in layers.items() if each is not plan.layers[name]}
+    floats = {name: each for name, each in changed.items() if not each.is_quantized}
+    plan = to_quantized(graph, plan, {n: each for n, each in changed.items() if n not in floats})
+    plan = to_float(graph, plan, {name: each.reason for name, each in floats.items()})
+    plan = replace(plan.with_layers(floats), remainder=changes.remainder or plan.remainder)
+    return plan.with_residuals(allowed_residuals(plan.residuals, exclude, include))
 
 
 def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:

@@ -146,21 +146,6 @@ def residual_adds(graph: Graph, layers: Collection[str]) -> tuple[str, ...]:
     )
 
 
-def without_float_shortcuts(graph: Graph, plan: Plan) -> tuple[str, ...]:
-    """Its residual Adds, but for those whose skip input a spared layer makes for them alone. One Q
-    is needed either way, and after the Add it is there already."""
-    nodes = graph.by_name()
-
-    def has_float_shortcut(add: gs.Node) -> bool:
-        branch = residual_branch(add)
-        if branch is None or graph.sole_reader(add.inputs[branch[1]]) is None:
-            return False
-        maker = producer(add.inputs[branch[1]])
-        return maker is not None and maker.name in plan.layers and plan.layers[maker.name].spared
-
-    return tuple(name for name in plan.residuals if not has_float_shortcut(nodes[name]))
-
-
 def quantized_edges(graph: Graph, layers: Iterable[str], residuals: Iterable[str]) -> list[Edge]:
     chosen, adds, edges = set(layers), set(residuals), []
     for node in graph.nodes:

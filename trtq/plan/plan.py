@@ -8,7 +8,7 @@ left to decide.
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -160,6 +160,7 @@ class Plan:
     model_pairs: tuple[Pair, ...] = ()  # those that a quantized model came with
     fp32: dict[str, str] = field(default_factory=dict)  # nodes that FP16 would harm, and why
     recovery: tuple[Adjustment, ...] = ()
+    made_up: bool = False  # its ranges are from synthetic samples
 
     @property
     def quantized_layers(self) -> list[str]:
@@ -192,9 +193,12 @@ class Plan:
         pairs = tuple(pair for pair in self.model_pairs if pair.node not in floated)
         return replace(self, layers={**self.layers, **changed}, model_pairs=pairs)
 
-    def sparing(self, names: Sequence[str], reason: str) -> Plan:
-        """This plan with the layers in `names` moved to float."""
-        return self.with_layers({n: self.layers[n].in_float(reason, spared=True) for n in names})
+    def with_residuals(self, adds: Iterable[str]) -> Plan:
+        return replace(self, residuals=tuple(dict.fromkeys(adds)))
+
+    def widening(self, reasons: Mapping[str, str]) -> Plan:
+        """This plan with more nodes in FP32."""
+        return replace(self, fp32={**reasons, **self.fp32})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,12 @@ from trtq.options import DEFAULT_MIN_SQNR_DB, MIXED, Affects, QuantizeOptions, d
 from trtq.plan.code_digest import code_digest
 from trtq.plan.plan import AS_WRITTEN
 from trtq.system.files import file_digest, is_device
-from trtq.targets.formats import FORMATS, Format
+from trtq.targets.formats import FORMATS, INT8, Format
 
 # Not public: the names of recovery techniques to leave out, with commas, for benchmarks.
 DISABLE_VARIABLE = "TRTQ_DISABLE"
 METHODS = ("auto", "max", "percentile", "entropy", "mse")
+UNQUANTIZED = "fp16"  # the format of a float engine's settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class PlanSettings:
     metric: str | None = None  # its kind or the digest of its code, with the drop allowed
     plan: str | None = None  # the digest of --plan
     custom_ops: tuple[str, ...] = ()  # the digest of each
-    format: str = "int8"  # or MIXED
+    format: str = "int8"  # or MIXED, or UNQUANTIZED
     block_size: int | None = None
     disabled: tuple[str, ...] = ()
 
@@ -39,7 +40,7 @@ class PlanSettings:
         choices = {
             "method": METHODS,
             "remainder": ("fp16", "fp32", AS_WRITTEN),
-            "format": (*FORMATS, MIXED),
+            "format": (*FORMATS, MIXED, UNQUANTIZED),
         }
         for name, known in choices.items():
             if getattr(self, name) not in known:
@@ -50,7 +51,7 @@ class PlanSettings:
     @property
     def main_format(self) -> Format:
         """That of a layer about which nothing else is known."""
-        return FORMATS[self.format.partition("+")[0]]
+        return FORMATS.get(self.format.partition("+")[0], INT8)
 
     @property
     def title(self) -> str:

@@ -38,7 +38,6 @@ def _format_tuning(tuning: Tuning) -> str:
 
 def format_next_step(
     report: Report,
-    remainder: str | None = None,
     plugins: Sequence[str] = (),
     sparsity: str = "disable",
 ) -> str:
@@ -53,7 +52,7 @@ def format_next_step(
         command.append("--int8")
         if any(set(name) & set(",'") for name in report.fp32_pins):
             note += "\ntrtexec cannot pin a node with , or ' in its name, so --fp16 is left out."
-        elif remainder != "fp32":
+        elif report.remainder != "fp32":
             command += ["--fp16", *_pin_flags(report.fp32_pins)]
     else:
         command.append("--stronglyTyped")

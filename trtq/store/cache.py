@@ -19,18 +19,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtq.accuracy.calibration.stats import CalibrationStats
+from trtq.accuracy.evaluate.evaluator import Figure
+from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.recover.noise import THRESHOLDS
 from trtq.errors import InputError
 from trtq.graph.interface import PixelFormula
+from trtq.graph.ir import Graph
 from trtq.graph.signature import Profile
+from trtq.plan.checksum import checksum, leaves
 from trtq.plan.plan import Plan
 from trtq.plan.settings import PlanSettings
 from trtq.results import Accuracy
-from trtq.store import codec, format1, integrity, strict_json
+from trtq.store import codec, first_release, format1, format2, integrity, strict_json
 from trtq.store.plan_file import PLAN_FORMAT, StoredPlan, from_stored, to_stored
 from trtq.version import __version__
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 FOLDER = "calib_cache"
 _LARGE_BYTES = 1 << 24  # mostly base64 of what is deflated already
 _UNBOUNDED = ("peaks", "max_error", "curve", "noise", "weight_noise")
@@ -49,7 +53,7 @@ class Origin:
     device: str = "cpu"
     feedback: dict[str, str] = field(default_factory=dict)  # the input that each output fed
     shapes: Profile = field(default_factory=dict)
-    values: Profile = field(default_factory=dict)  # of small integer inputs, which may be sizes
+    values: Profile = field(default_factory=dict)  # of the inputs that decide a shape
     warnings: tuple[str, ...] = ()  # from reading it
 
 
@@ -61,10 +65,17 @@ class Entry:
     settings: PlanSettings
     shape_options: dict[str, Any] = field(default_factory=dict)  # as JSON, by the option's name
     warnings: tuple[str, ...] = ()  # from calibrating and measuring
-    accuracy: Accuracy
     plan: Plan
     stats: CalibrationStats
+    figures: dict[str, Figure] = field(default_factory=dict)  # by key; the plan's own is first
+    placements: tuple[format2.Placement, ...] = ()  # in their place, from earlier formats
     others: tuple[Entry, ...] = ()  # one for each other format, with no others of their own
+
+    @property
+    def accuracy(self) -> Accuracy:
+        """Of its plan."""
+        known = [each.accuracy for each in self.figures.values()]
+        return (known or [each.accuracy for each in self.placements] or [Accuracy()])[0]
 
     @property
     def parts(self) -> list[Entry]:
@@ -96,16 +107,31 @@ class _StoredEntry:
     settings: PlanSettings
     shape_options: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    accuracy: Accuracy
     plan: StoredPlan
     stats: CalibrationStats
-    checksum: str = ""  # of the three above
+    figures: dict[str, Figure] = field(default_factory=dict)
+    placements: tuple[format2.Placement, ...] = ()
+    checksum: str = ""  # of the four above
     others: tuple[_StoredEntry, ...] = ()
 
 
 class Cached(NamedTuple):
     entry: Entry
     path: Path
+
+    def __str__(self) -> str:
+        return f"the cache entry {self.path}"
+
+    def for_graph(self, graph: Graph) -> tuple[Plan, CalibrationStats]:
+        """Its plan and statistics, with the names that the simplified float `graph` has."""
+        plan, stats = self.entry.plan, self.entry.stats
+        if self.entry.trtq_version == "0.1.0":
+            return first_release.migrated_calibration(graph, plan, stats, str(self))
+        return plan, stats
+
+    def figures(self, own: Variant) -> dict[str, Figure]:
+        """`own` has the entry's plan."""
+        return self.entry.figures or format2.figures_by_key(self.entry.placements, own)
 
 
 class EntryFault(enum.Enum):
@@ -189,10 +215,13 @@ def _is_from_a_newer_release(data: Any) -> bool:
 
 def _decode(data: Any) -> list[_StoredEntry]:
     arrays = None
-    if codec.format_of(data, CACHE_FORMAT) == 1:
+    format = codec.format_of(data, CACHE_FORMAT)
+    if format == 1:
         data, arrays = format1.migrate_entry(data)
     elif isinstance(data.get("plan"), dict):
         codec.format_of(data["plan"], PLAN_FORMAT)
+    if format <= 2:
+        data = format2.migrate_entry(data)
     stored = codec.from_data(_StoredEntry, data, arrays)
     parts = [replace(part, others=()) for part in (stored, *stored.others)]
     for part in parts:
@@ -202,7 +231,7 @@ def _decode(data: Any) -> list[_StoredEntry]:
 
 def _check_part(stored: _StoredEntry) -> None:
     if stored.checksum == _checksum(stored):  # what a run measured stands, even if not finite
-        unmeasured = replace(stored, accuracy=Accuracy(), stats=CalibrationStats())
+        unmeasured = replace(stored, figures={}, placements=(), stats=CalibrationStats())
         integrity.check_numbers(unmeasured, unbounded=_UNBOUNDED)
         return
     integrity.check_numbers(stored, unbounded=_UNBOUNDED)
@@ -212,7 +241,9 @@ def _check_part(stored: _StoredEntry) -> None:
 
 
 def _checksum(stored: _StoredEntry) -> str:
-    return integrity.checksum([stored.accuracy, stored.plan, stored.stats])
+    if stored.format <= 2:
+        return checksum(format2.checked_leaves(stored.placements, stored.plan, stored.stats))
+    return checksum(leaves([stored.figures, stored.placements, stored.plan, stored.stats]))
 
 
 def _check_stats(stats: CalibrationStats) -> None:

@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from trtq.accuracy.evaluate.variant import numerics
 from trtq.errors import InputError, TrtqError
 from trtq.graph.source import ModelSource
+from trtq.plan.settings import UNQUANTIZED
 from trtq.store import cache_folder
 from trtq.store.cache import (
     Cached,
@@ -24,7 +26,6 @@ from trtq.store.cache import (
     joined,
 )
 from trtq.store.cache_folder import EntryFile
-from trtq.store.plan_file import same_numerics
 from trtq.system import files
 from trtq.system.progress import warn
 from trtq.targets.formats import FORMATS
@@ -154,14 +155,17 @@ def use_command(source: ModelSource, cache_dir: Path | None, id: str) -> str:
 
 
 def _with_other_formats(entry: Entry, current: Sequence[OpenedEntry]) -> Entry:
-    """What the same data gave in other formats stays in the entry, in an order of its own."""
-    parts = {entry.settings.full_format: entry}
+    """What the same data gave in other formats stays in the entry, in an order of its own. A float
+    engine's data says nothing against any of it."""
+    parts, is_float = {entry.settings.full_format: entry}, entry.settings.format == UNQUANTIZED
     for part in (part for each in current[:1] for part in each.entry.parts):
-        if part.origin.digest == entry.origin.digest and not is_newer(part.trtq_version):
+        is_same_data = part.origin.digest == entry.origin.digest
+        if (is_same_data or is_float) and not is_newer(part.trtq_version):
             parts.setdefault(part.settings.full_format, part)
 
     def place(part: Entry) -> tuple[object, ...]:
-        return list(FORMATS.values()).index(part.settings.main_format), part.settings.full_format
+        order = list(FORMATS.values()).index(part.settings.main_format)
+        return part.settings.format == UNQUANTIZED, order, part.settings.full_format
 
     return joined(sorted(parts.values(), key=place))
 
@@ -194,7 +198,7 @@ def _is_same_result(first: Entry, second: Entry) -> bool:
         settings = replace(entry.settings, block_size=entry.settings.full_format[1])
         return entry.origin.digest, settings, shape_options
 
-    return asked(first) == asked(second) and same_numerics(first.plan, second.plan)
+    return asked(first) == asked(second) and numerics(first.plan) == numerics(second.plan)
 
 
 def _is_redundant(twin: OpenedEntry) -> bool:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
-from trtq.graph.operators import LAYER_OPS, WORKING_OPS
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Decision, Pair, Plan, ScaleGroup, TargetPlan
 from trtq.plan.settings import METHODS
 from trtq.store import codec, first_release, format1, integrity, strict_json
@@ -91,6 +90,7 @@ class StoredPlan:
     consequences: StoredConsequences | None = None
     model_pairs: tuple[Pair, ...] = ()
     recovery: tuple[Adjustment, ...] = ()
+    made_up: bool = False
 
     def __post_init__(self) -> None:
         if self.remainder not in (*_FLOAT_TYPES, AS_WRITTEN):
@@ -139,6 +139,7 @@ def to_stored(plan: Plan) -> StoredPlan:
         fp32=plan.fp32,
         model_pairs=plan.model_pairs,
         recovery=plan.recovery,
+        made_up=plan.made_up,
     )
 
 
@@ -169,23 +170,9 @@ def from_stored(stored: StoredPlan) -> Plan:
         model_pairs=stored.model_pairs,
         fp32=stored.fp32,
         recovery=stored.recovery,
+        made_up=stored.made_up,
     )
     return plan.with_layers(edited)
-
-
-def same_numerics(plan: Plan, other: Plan) -> bool:
-    """Whether two plans lower to the same model, whatever their reasons."""
-
-    def essence(each: Plan) -> object:
-        precisions = {  # older plans do not list recurrent layers and Einsums
-            name: (decision.precision, decision.weight.block_size if decision.weight else None)
-            for name, decision in each.layers.items()
-            if decision.op not in WORKING_OPS.difference(LAYER_OPS) or decision.precision != "fp16"
-        }
-        arrays = integrity.checksum([each.recovery, each.model_pairs])
-        return precisions, each.groups, set(each.residuals), each.remainder, each.fp32, arrays
-
-    return essence(plan) == essence(other)
 
 
 def write_plan(path: Path, plan: TargetPlan, content_digest: str = "") -> None:

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -54,6 +55,22 @@ def recorded_warnings() -> Iterator[list[str]]:
         yield _recorded.get()
     finally:
         _recorded.reset(token)
+
+
+@contextlib.contextmanager
+def withheld_warnings() -> Iterator[list[str]]:
+    """Yield the warnings of this thread, which reach neither the log nor the report."""
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING or record.thread != thread
+
+    log.addFilter(is_shown)
+    try:
+        with collected_warnings() as warnings:
+            yield warnings
+    finally:
+        log.removeFilter(is_shown)
 
 
 class Progress:

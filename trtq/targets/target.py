@@ -31,6 +31,7 @@ class Target:
     # Float types come from the graph. Otherwise the graph and its scales stay FP32, and the
     # builder's flags bring FP16.
     strongly_typed: bool
+    fp16_by_types: bool  # also false where a later release needs those flags, as for DLA
     takes_quantized_constants: bool  # a weight as codes and a DQ, and not only as floats, Q and DQ
     takes_fp16_scales: bool
     scales_convtranspose_by_channel: bool
@@ -52,6 +53,10 @@ class Target:
             takes_fp16_scales=self.takes_fp16_scales and not fp32_scales,
         )
 
+    def in_usual_form(self) -> Target:
+        usual = self.strongly_typed
+        return replace(self, takes_quantized_constants=usual, takes_fp16_scales=usual)
+
 
 def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool = False) -> Target:
     is_rtx = releases.first is None
@@ -66,6 +71,7 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
         faults=frozenset(fault for fault in Fault if fault.releases.overlaps(releases)),
         formats=tuple(name for name, each in SUPPORT.items() if each.releases.overlaps(releases)),
         strongly_typed=since_10,
+        fp16_by_types=since_10,
         takes_quantized_constants=since_10,
         takes_fp16_scales=since_10,
         scales_convtranspose_by_channel=since_10,

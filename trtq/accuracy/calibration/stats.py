@@ -11,7 +11,6 @@ from trtq.accuracy.calibration.histogram import Histogram
 from trtq.graph.signature import Shape
 from trtq.plan.attention import Surveyed
 from trtq.plan.plan import Adjustment
-from trtq.results import Accuracy
 from trtq.targets.formats import INT8, Format
 
 
@@ -22,14 +21,6 @@ class Sensitivity:
     unit: float
     curve: np.ndarray[Any, Any]
     format: Format = INT8
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What was measured of the plan with the layers in `floats` moved to float, for a target."""
-
-    floats: tuple[str, ...]
-    accuracy: Accuracy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,5 +40,4 @@ class CalibrationStats:
     weight_noise: dict[str, float] = field(default_factory=dict)
     better_in_int8: tuple[str, ...] = ()  # layers, where both that and FP8 were allowed
     suspects: tuple[int, ...] = ()  # fitted runs that are predicted to fare far worse than the rest
-    variants: tuple[Variant, ...] = ()
     attention: Surveyed | None = None  # if any block is quantized by default

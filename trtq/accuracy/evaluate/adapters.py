@@ -13,7 +13,7 @@ from trtq.graph.ir import Graph
 from trtq.graph.protos import onnx_type
 from trtq.graph.signature import Feed, TensorSpec
 from trtq.ort.session import Runner
-from trtq.passes.lower.interface import apply_constant
+from trtq.passes.lower.interface import apply_constant, with_interface
 from trtq.samples.pixels import to_pixels
 
 
@@ -50,6 +50,13 @@ def adapted_graph(graph: Graph, interface: Interface, inputs: Sequence[TensorSpe
             result.add_node("Cast", [inner], [outer], to=TensorProto.FLOAT)
             result.outputs = [outer if each is inner else each for each in result.outputs]
     return result.tidy()
+
+
+def rounding_to_fp16(graph: Graph, names: Sequence[str]) -> Graph:
+    """`graph` with these inputs and outputs in FP16, behind Casts from and to the model's FP32."""
+    interface = Interface(fp16=tuple(names))
+    inputs = [TensorSpec(each.name, each.dtype, each.shape) for each in graph.inputs]
+    return adapted_graph(with_interface(graph, interface), interface, inputs) if names else graph
 
 
 def _nearest_pixels(graph: Graph, fed: gs.Variable, image: RawImage) -> gs.Variable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -74,13 +75,15 @@ class Judge:
         self._outputs = [tensor.name for tensor in graph.outputs]
         largest = max(map(math.prod, shapes.values()), default=0)
         self._workers = worker_count(_BYTES_PER_ELEMENT * largest, self.device)
-        self._reference = self._run_reference(graph, criteria, watched)
+        self._is_quantized, self._shapes = criteria.is_quantized, shapes
+        self._model, self._reference = self._first_reference(graph, criteria.original, watched)
+        self._references = [self._reference]
         self._checkpoints = Checkpoints(len(runs), shapes)
         self.peaks = KnownPeaks(runs, self._reference.peaks) if self._reference.peaks else None
         try:
             scores = Scores(self._judged(self.tensors.judged), self._reference.parts)
-            for run, expected in zip(runs, self._reference, strict=True):
-                scores.add(expected, expected.values, samples.names_in(run))
+            for expected in self._reference:
+                scores.add(expected, expected.values, samples.names_in(expected.run))
             self.weights = {name: scores.weights(name, len(runs)) for name in self.tensors.judged}
             if not scores.has_signal:
                 _complain_of_no_signal(criteria)
@@ -93,8 +96,22 @@ class Judge:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reference.close()
+        for reference in self._references:
+            reference.close()
         self._checkpoints.close()
+
+    def also_try(self, suspects: Collection[int]) -> None:
+        """The worst sample is seldom among those held out, so seek it among these runs as well."""
+        runs = sorted(set(suspects).intersection(range(len(self._samples))) - set(self._all_runs))
+        if runs:
+            label = "Running the most fragile samples"
+            self._references.append(self._run_reference(self._model, runs, label=label))
+            self._checkpoints.close()
+            self._checkpoints = Checkpoints(len(self._all_runs), self._shapes)
+
+    @property
+    def _all_runs(self) -> list[int]:
+        return sorted(run for reference in self._references for run in reference.runs)
 
     def simulate(
         self, candidate: Graph, label: str = "Measuring accuracy", *, resume: bool = False
@@ -110,7 +127,7 @@ class Judge:
         wanted += self._samples.stream.pairs if self._samples.stream else ()
         graph.outputs = [known[name] for name in wanted]
         graph.tidy()
-        runs = self._runs[-1] + 1 if self._samples.stream else len(self._runs)
+        runs = self._all_runs[-1] + 1 if self._samples.stream else len(self._all_runs)
         can_resume = resume and not self._samples.stream  # whose inputs depend on the candidate
         resumption = self._checkpoints.resume(graph) if can_resume else _AFRESH
         session = simulation(graph, self.device, self._workers, runs)
@@ -146,38 +163,43 @@ class Judge:
         are_outputs = set(self.tensors.judged) <= set(self._outputs)
         return are_outputs and not self.tensors.forced and not self._is_cut
 
-    def _run_reference(
-        self, graph: Graph, criteria: Criteria, watched: Collection[str]
-    ) -> Reference:
-        def reference_of(model: Graph) -> Reference:
-            in_fp32 = {name for name, tensor in model.all_tensors().items() if is_fp32(tensor)}
-            can_watch = in_fp32.issuperset(watched) and not criteria.is_quantized
-            return Reference(
-                model,
-                self.tensors,
-                self._samples,
-                self._runs,
-                is_quantized=criteria.is_quantized,
-                device=self.device,
-                workers=self._workers,
-                watched=watched if can_watch else (),
-            )
-
-        needed, original = (
-            {*self.tensors.judged, *self.tensors.forced, *self._outputs},
-            criteria.original,
-        )
+    def _first_reference(
+        self, graph: Graph, original: Graph | None, watched: Collection[str]
+    ) -> tuple[Graph, Reference]:
+        needed = {*self.tensors.judged, *self.tensors.forced, *self._outputs}
         if original is None or not needed <= original.all_tensors().keys():
-            return reference_of(graph)
+            return graph, self._run_reference(graph, self._runs, watched)
         try:
-            return reference_of(ending_at(original, self._outputs))
+            original = ending_at(original, self._outputs)
+            return original, self._run_reference(original, self._runs, watched)
         except FloatModelError as error:
-            reference = reference_of(graph)
+            reference = self._run_reference(graph, self._runs, watched)
             warn(
                 "accuracy is measured against trtq's normalized copy of the model, since ONNX "
                 f"Runtime cannot run the file as it is: {error.cause}"
             )
-            return reference
+            return graph, reference
+
+    def _run_reference(
+        self,
+        model: Graph,
+        runs: Sequence[int],
+        watched: Collection[str] = (),
+        label: str = "Running the float model",
+    ) -> Reference:
+        in_fp32 = {name for name, tensor in model.all_tensors().items() if is_fp32(tensor)}
+        can_watch = in_fp32.issuperset(watched) and not self._is_quantized
+        return Reference(
+            model,
+            self.tensors,
+            self._samples,
+            runs,
+            is_quantized=self._is_quantized,
+            device=self.device,
+            workers=self._workers,
+            watched=watched if can_watch else (),
+            label=label,
+        )
 
     def _judged(self, present: Sequence[str]) -> Sequence[str]:
         return present or self._outputs
@@ -188,18 +210,19 @@ class Judge:
     def _results(
         self, runner: Runner, label: str, workers: int, resumption: Resumption = _AFRESH
     ) -> Iterator[tuple[Expected, Feed]]:
-        def run(job: tuple[int, Feed, Expected]) -> tuple[Expected, Feed]:
-            run, feed, expected = job
+        def run(job: tuple[Feed, Expected]) -> tuple[Expected, Feed]:
+            feed, expected = job
             decisions = {name: expected.values[name] for name in self.tensors.forced}
-            results = runner(feed | decisions | self._checkpoints.restore(resumption, run))
-            self._checkpoints.keep(resumption, run, results)
+            results = runner(feed | decisions | self._checkpoints.restore(resumption, expected.run))
+            self._checkpoints.keep(resumption, expected.run, results)
             return expected, results
 
+        runs, wanted = self._all_runs, heapq.merge(*self._references, key=lambda each: each.run)
         if self._samples.stream:
-            outputs = stream_through(runner, self._samples, self._runs)
-            return track(zip(self._reference, outputs, strict=True), label, len(self._runs), ADVICE)
-        jobs = zip(self._runs, self._samples.feeds(self._runs), self._reference, strict=True)
-        return track(in_order(run, jobs, workers), label, len(self._runs), ADVICE)
+            outputs = stream_through(runner, self._samples, runs)
+            return track(zip(wanted, outputs, strict=True), label, len(runs), ADVICE)
+        jobs = zip(self._samples.feeds(runs), wanted, strict=True)
+        return track(in_order(run, jobs, workers), label, len(runs), ADVICE)
 
     def _measure(
         self,
@@ -211,17 +234,28 @@ class Judge:
         resumption: Resumption = _AFRESH,
     ) -> Accuracy:
         scores, agreement = Scores(judged, self._reference.parts), AgreementTally(task)
-        results = self._results(runner, label, workers, resumption)
-        for run, (expected, got) in zip(self._runs, results, strict=True):
-            scores.add(expected, got, self._samples.names_in(run))
-            agreement.add(expected.values, got)
+        suspects = Scores(judged, self._reference.parts)
+        for expected, got in self._results(runner, label, workers, resumption):
+            names = self._samples.names_in(expected.run)
+            if expected.run in self._runs:
+                scores.add(expected, got, names)
+                agreement.add(expected.values, got)
+            else:
+                suspects.add(expected, got, names)
         accuracy = scores.accuracy(held_out=self._held_out is not False)
+        if len(self._references) > 1:
+            found = accuracy, suspects.accuracy(held_out=False)
+            worst = min(found, key=lambda each: each.worst_sample_db or 0.0)
+            accuracy = replace(
+                accuracy, worst_sample_db=worst.worst_sample_db, worst_sample=worst.worst_sample
+            )
         return agreement.added_to(replace(accuracy, streamed=bool(self._samples.stream)))
 
     def _with_own_decisions(self, accuracy: Accuracy, runner: Runner, task: Task) -> Accuracy:
         agreement = AgreementTally(task)
         for expected, got in self._results(runner, "Measuring agreement", self._workers):
-            agreement.add(expected.values, got)
+            if expected.run in self._runs:
+                agreement.add(expected.values, got)
         return agreement.added_to(accuracy)
 
 

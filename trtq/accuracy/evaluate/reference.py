@@ -34,6 +34,7 @@ class Expected:
     values: Feed = field(default_factory=dict)
     labels: Feed = field(default_factory=dict)
     constants: Feed = field(default_factory=dict)
+    run: int = 0
 
 
 class Reference:
@@ -54,8 +55,9 @@ class Reference:
         device: str,
         workers: int,
         watched: Collection[str] = (),
+        label: str,
     ) -> None:
-        graph, self._count = graph.clone(), len(runs)
+        graph, self.runs = graph.clone(), runs
         known, varying = graph.all_tensors(), varying_tensors(graph)
         outputs = [tensor.name for tensor in graph.outputs]
         self._values = list(dict.fromkeys([*tensors.judged, *tensors.forced, *outputs]))
@@ -88,7 +90,7 @@ class Reference:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             results = in_order(run, samples.feeds(runs), workers)
-            for arrays, peaks in track(results, "Running the float model", len(runs), ADVICE):
+            for arrays, peaks in track(results, label, len(runs), ADVICE):
                 self._store(arrays)
                 self.peaks = {n: max(peak, self.peaks.get(n, 0.0)) for n, peak in peaks.items()}
         except BaseException:
@@ -97,12 +99,13 @@ class Reference:
 
     def __iter__(self) -> Iterator[Expected]:
         self._file.seek(0)
-        for _ in range(self._count):
+        for run in self.runs:
             values, labels, constants = (
                 {name: np.load(self._file, allow_pickle=False) for name in names}
                 for names in (self._values, self._labels, self._constants)
             )
-            yield Expected(values, labels, {n: each for n, each in constants.items() if each.size})
+            constants = {name: each for name, each in constants.items() if each.size}
+            yield Expected(values, labels, constants, run)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

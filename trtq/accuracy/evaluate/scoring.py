@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import EllipsisType
 
 import numpy as np
@@ -75,9 +76,9 @@ class Scores:
 
     def accuracy(self, *, held_out: bool) -> Accuracy:
         outputs, low_ends, by_sample = [], [], []
-        for title, samples, are_probabilities in self._groups():
+        for name, title, samples, are_probabilities in self._groups():
             total = sum(samples.values(), Tally())
-            outputs.append(total.result(title))
+            outputs.append(replace(total.result(title), part_of=None if title == name else name))
             low_ends.append(low_end_db(list(samples.values()), held_out=held_out))
             usual = total.signal / len(samples)
             for sample, tally in samples.items():
@@ -99,8 +100,8 @@ class Scores:
     def _totals(self, name: str) -> list[Tally]:
         return [sum(part.values(), Tally()) for part in self._tallies[name]]
 
-    def _groups(self) -> Iterator[tuple[str, dict[int, Tally], bool]]:
-        """Each group of like parts: its title, its tally by sample, and whether it is 0 to 1."""
+    def _groups(self) -> Iterator[tuple[str, str, dict[int, Tally], bool]]:
+        """Each group of like parts: its tensor, title and tally by sample, and if it is 0 to 1."""
         for name, parts in self._tallies.items():
             groups = merge_alike([total.power for total in self._totals(name)])
             for group in groups:
@@ -110,4 +111,4 @@ class Scores:
                         samples[sample] = samples.get(sample, Tally()) + tally
                 title = name if len(groups) == 1 else f"{name}, part {self._parts[name][group[0]]}"
                 if samples:
-                    yield title, samples, all(self._probabilities[name][i] for i in group)
+                    yield name, title, samples, all(self._probabilities[name][i] for i in group)

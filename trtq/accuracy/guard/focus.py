@@ -1,4 +1,4 @@
-"""Each layer's noise in the outputs that miss the floor.
+"""Correcting each layer's predicted noise, by which the guard ranks them, from a measurement.
 
 Predictions are of all outputs together, and the floor is on each. A decoder's last layers reach
 only a few of its sixty outputs, and those are the worst.
@@ -74,10 +74,13 @@ def focused(
     return Measured(_with_noises(plan, noises), start.accuracy)
 
 
-def unfocused(result: Measured, start: Measured) -> Measured:
-    """`result`, with the noises that `start` had before it was focused."""
-    noises = {name: each.noise for name, each in start.plan.layers.items()}
-    return Measured(_with_noises(result.plan, noises), result.accuracy)
+def blaming(start: Measured, layers: Sequence[str]) -> Measured:
+    """`start`, with the noise that nothing predicted shared among `layers`."""
+    plan = start.plan
+    predicted = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
+    excess = max(10 ** (-start.sqnr_db / 10) - predicted, 0.0)
+    noises = {name: (plan.layers[name].noise or 0.0) + excess / len(layers) for name in layers}
+    return Measured(_with_noises(plan, noises), start.accuracy)
 
 
 def _excess_noise(
@@ -87,7 +90,7 @@ def _excess_noise(
     needed_db = floor_db + start.sqnr_db - start.low_db
     excess = dict.fromkeys(tensors, 0.0)
     for output in start.accuracy.outputs:
-        name = output.name if output.name in excess else output.name.partition(", part ")[0]
+        name = output.part_of or output.name
         if name in excess:
             excess[name] = max(excess[name], 10 ** ((needed_db - output.sqnr_db) / 10) - 1)
     worst = max(excess.values()) or 1.0

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trtq.accuracy.guard.guard import Guard, Measured
 from trtq.graph.ir import Graph
-from trtq.plan.attention import KERNELS, Block
+from trtq.plan.attention import Block
 from trtq.plan.layer_formats import quantized_decision
 from trtq.plan.plan import Plan
 from trtq.targets.formats import FP8, INT8
@@ -58,11 +58,8 @@ def _affordable(plan: Plan, blocks: Collection[Block], other_noise: float) -> li
 
 def _is_open(plan: Plan, block: Block) -> bool:
     """Whether the products are free to move, and the rest of the fused form is there."""
-    lacks_a_pair = block.projection not in plan.quantized_layers
-    if lacks_a_pair and KERNELS[plan.format].needs_fifth_pair:
-        return False
-    is_free = not any(plan.layers[name].pinned or name in plan.fp32 for name in block.products)
-    return is_free and plan.remainder == "fp16"
+    is_free = not any(plan.layers[name].pinned for name in block.products)
+    return is_free and block.can_fuse_in(plan) and plan.remainder == "fp16"
 
 
 def _fusing(graph: Graph, plan: Plan, blocks: Sequence[Block]) -> Plan:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from trtq.accuracy.evaluate.goals import exceeds, missed_floor, missed_metric
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import SparingCosts
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
-from trtq.plan.placement import residual_adds, without_float_shortcuts
+from trtq.plan.moves import to_float
 from trtq.plan.plan import Plan
 from trtq.results import Accuracy
 from trtq.system.progress import log
@@ -44,8 +45,7 @@ class Measured(NamedTuple):
     @property
     def low_db(self) -> float:
         """The figure that the floor is on."""
-        low = self.accuracy.sqnr_low_db
-        return self.sqnr_db if low is None else low
+        return -math.inf if self.accuracy.low_db is None else self.accuracy.low_db
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class _Trial(NamedTuple):
 
 class Guard:
     """`measure(plan, label)` simulates a plan; the label is for the progress display.
-    `fp16_nodes(plan)` lists the nodes that it runs in FP16, in the graph's order."""
+    `fp16_nodes(plan)` lists the nodes that it runs in FP16, in the graph's order. `rounds_io` says
+    that inputs or outputs are FP16 too."""
 
     def __init__(
         self,
@@ -74,9 +75,12 @@ class Guard:
         floor_db: float,
         metric: MetricTarget | None = None,
         fp16_nodes: Callable[[Plan], Sequence[str]] = lambda plan: (),
+        *,
+        rounds_io: bool = False,
     ) -> None:
         self._graph, self._measure, self._fp16_nodes = graph, measure, fp16_nodes
         self._floor, self._metric = floor_db, metric
+        self._rounds_io = rounds_io
 
     def measure(self, plan: Plan, label: str = "Measuring accuracy") -> Measured:
         measured = Measured(plan, self._measure(plan, label))
@@ -120,8 +124,7 @@ class Guard:
         if start.sqnr_db >= search.GOOD_ENOUGH_DB:
             return start
         for trial in _sparing_trials(start, other_noise, costs):
-            plan = start.plan.sparing(trial.layers, trial.reason)
-            plan = replace(plan, residuals=without_float_shortcuts(self._graph, plan))
+            plan = self._sparing(start.plan, trial.layers, trial.reason)
             measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
             if measured.sqnr_db - start.sqnr_db >= trial.least_gain_db:
                 return measured
@@ -134,14 +137,12 @@ class Guard:
             found = self._after_widening(start, found, costs)
         if not self._meets(found):
             raise self._failure(found)
-        return Measured(found.plan, replace(found.accuracy, min_sqnr_db=self._floor))
+        return found
 
     def passed(self, plan: Plan, label: str) -> Accuracy | None:
         """The accuracy of `plan` as it is, if that meets the targets."""
         measured = self._scored(self.measure(plan, label))
-        return (
-            replace(measured.accuracy, min_sqnr_db=self._floor) if self._meets(measured) else None
-        )
+        return measured.accuracy if self._meets(measured) else None
 
     def _search(self, start: Measured, costs: SparingCosts) -> Measured:
         """If no number of layers in float is enough, the plan with all of them moved."""
@@ -158,7 +159,7 @@ class Guard:
             return max(goal - each.low_db, self._metric_shortfall_db(each))
 
         def try_moving(count: int) -> float:
-            plan = self._moved(start.plan, order[:count])
+            plan = self._sparing(start.plan, order[:count], "moved by the accuracy guard")
             tried[count] = self.measure(
                 plan, f"Trying {count} of {len(order)} more layers in float"
             )
@@ -215,10 +216,8 @@ class Guard:
         search.fewest_to_widen(self._fp16_nodes(start.plan), try_widening)
         return best
 
-    def _moved(self, plan: Plan, layers: list[str]) -> Plan:
-        moved = plan.sparing(layers, "moved by the accuracy guard")
-        fusing = set(residual_adds(self._graph, moved.quantized_layers))
-        return replace(moved, residuals=tuple(name for name in plan.residuals if name in fusing))
+    def _sparing(self, plan: Plan, layers: list[str], reason: str) -> Plan:
+        return to_float(self._graph, plan, dict.fromkeys(layers, reason), spared=True)
 
     def _scored(self, measured: Measured) -> Measured:
         if self._metric is None or measured.accuracy.metric is not None:
@@ -277,8 +276,11 @@ class Guard:
             remedies.append("try --remainder fp32" if is_quantizing else "build without --fp16")
         else:
             state = "even with everything in FP32"
-            if last.sqnr_db < search.GOOD_ENOUGH_DB:
+            if last.sqnr_db < search.GOOD_ENOUGH_DB and not self._rounds_io:
                 remedies = ["report this, since trtq's own rewriting of the model is the cause"]
+        if self._rounds_io:
+            state += ", and with FP16 inputs and outputs"
+            remedies.append("drop --io fp16")
         advice = ", or ".join(remedies)
         return CheckError(
             f"the accuracy target cannot be met: {missed}, {state}.",
@@ -314,34 +316,4 @@ def _may_gain(start: Measured, layers: list[str], other_noise: float, gain_db: f
 
 
 def _widened(plan: Plan, nodes: Collection[str]) -> Plan:
-    return replace(plan, fp32=dict.fromkeys(nodes, "FP16 measurably harms the outputs") | plan.fp32)
-
-
-def exceeds(drop: float, allowed: float) -> bool:
-    """1 - 0.98 is a hair over 0.02."""
-    return drop > allowed and not math.isclose(drop, allowed)
-
-
-def missed_floor(accuracy: Accuracy, floor_db: float) -> str:
-    worst = min(accuracy.outputs, key=lambda output: output.sqnr_db)
-    reached = f"{worst.name!r} reaches {worst.sqnr_db:.1f} dB"
-    if accuracy.sqnr_low_db is not None and worst.sqnr_db >= floor_db:
-        reached += f" and on fresh data may reach only {accuracy.sqnr_low_db:.1f}"
-    return f"{reached}, below --min-sqnr {floor_db:g}"
-
-
-def missed_metric(accuracy: Accuracy, max_drop: float) -> str:
-    return (
-        f"the metric falls from {accuracy.float_metric:.6g} to {accuracy.metric:.6g}, by more than "
-        f"--max-drop {max_drop:g}"
-    )
-
-
-def require_floor(accuracy: Accuracy, floor_db: float, subject: str) -> None:
-    """For a result that there is no search over."""
-    if accuracy.sqnr_low_db is not None and accuracy.sqnr_low_db < floor_db:
-        raise CheckError(
-            f"in {subject}, {missed_floor(accuracy, floor_db)}.",
-            "It was not written. Lower the target, or keep more in float with --exclude or "
-            "--remainder fp32.",
-        )
+    return plan.widening(dict.fromkeys(nodes, "FP16 measurably harms the outputs"))

@@ -14,8 +14,9 @@ from trtq.accuracy.recover.noise import THRESHOLDS
 from trtq.graph.ir import Graph
 from trtq.options import MIXED
 from trtq.plan.layer_formats import quantized_decision
+from trtq.plan.moves import following_adds
 from trtq.plan.overrides import allowed_residuals
-from trtq.plan.placement import residual_adds, scale_groups
+from trtq.plan.placement import scale_groups
 from trtq.plan.plan import Decision, Plan, ScaleGroup
 from trtq.plan.protection import least_range, with_fp8_headroom, with_headroom
 from trtq.plan.settings import PlanSettings
@@ -40,9 +41,7 @@ def draft_plan(
         name: replace(decision, macs=stats.macs.get(name), noise=_layer_noise(stats, name, noise))
         for name, decision in decisions.items()
     }
-    ours = [name for name, each in layers.items() if each.activations and not each.from_model]
-    adds = residual_adds(graph, ours)
-    return Plan(
+    plan = Plan(
         model=digest,
         method=settings.method,
         remainder=settings.remainder,
@@ -50,10 +49,11 @@ def draft_plan(
         block_size=settings.block_size,
         layers=layers,
         groups=groups,
-        residuals=allowed_residuals(adds, settings.exclude, settings.include),
         fp32=stats.fp32,
         recovery=stats.recovery,
     )
+    adds = following_adds(graph, plan)
+    return plan.with_residuals(allowed_residuals(adds, settings.exclude, settings.include))
 
 
 def residual_noise(stats: CalibrationStats, plan: Plan) -> float:

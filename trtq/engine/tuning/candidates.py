@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from trtq.errors import BuildError
-from trtq.options import DEFAULT_MIN_SQNR_DB, BuildOptions, given_flags
-from trtq.passes.checks.rules import check_quantization
+from trtq.errors import BuildError, CheckError
+from trtq.options import DEFAULT_MIN_SQNR_DB, given_flags
 from trtq.pipeline import float_engine
-from trtq.pipeline.fp16_interface import measured_with_interface
-from trtq.pipeline.model import Model
-from trtq.pipeline.prepare import Prepared, lowered, measured_anew
-from trtq.pipeline.request import Request
-from trtq.pipeline.sources.cache import cached_accuracy
-from trtq.pipeline.sources.planned import Source
-from trtq.pipeline.sources.variants import as_placed
+from trtq.pipeline.job import BuildJob
+from trtq.pipeline.prepare import Prepared, checked, lowered, measured
 from trtq.plan.candidates import FLOAT, Mover
-from trtq.plan.complete import has_one_scale
-from trtq.plan.plan import Plan
 from trtq.results import Accuracy, Candidate, Fallback, Move, Outcome
+from trtq.targets.target import Target
 
 FP16 = Candidate(name="FP16", precision="fp16")
 
@@ -41,17 +34,15 @@ class CandidatePlans:
     """`default` is what is built without --tune, in `precision` and with its `fallback`. Every
     quantized candidate has that fallback too."""
 
-    model: Model
-    request: Request
-    options: BuildOptions
+    job: BuildJob
     precision: str
-    by_types: bool
+    float_target: Target  # of an FP16 engine
     default: Prepared
     fallback: Fallback | None
 
     def alternatives(self) -> list[Candidate]:
         """Those that apply to the model, and differ from the default and from each other."""
-        moves = [] if self.options.plan else self._mover.moves()
+        moves = [] if self.job.options.plan else self._mover.moves()
         found = list(filter(self.differs_from_fp16, map(self.with_moves, moves)))
         return [*found, FP16] if self.differs_from_fp16(self.with_moves()) else found
 
@@ -74,34 +65,33 @@ class CandidatePlans:
 
     def differs_from_fp16(self, candidate: Candidate) -> bool:
         plan = self._mover.moved(candidate.moves)
-        return bool(plan.quantized_layers) or plan.remainder == "fp32" or self.model.is_quantized
-
-    @property
-    def can_measure(self) -> bool:
-        return self.request.samples is not None and not self.options.fast
+        return (
+            bool(plan.quantized_layers) or plan.remainder == "fp32" or self.job.model.is_quantized
+        )
 
     def prepare(self, candidate: Candidate) -> Prepared:
         """Raises CheckError if it misses an accuracy target, and BuildError if TensorRT would
         mishandle it."""
+        job, default = self.job, self.default
         if is_fp16(candidate):
-            return self._with_the_interface(self._in_fp16())
-        default = self.default
-        if not candidate.moves:
+            prepared = self._in_fp16()
+        elif candidate.moves:
+            variant = default.variant.with_plan(self._mover.moved(candidate.moves))
+            try:
+                prepared = checked(lowered(job, default.planned, variant))
+            except CheckError as error:
+                raise BuildError(error.problem) from None
+        else:
             return default
-        plan, target = self._mover.moved(candidate.moves), default.plan.target
-        prepared = lowered(
-            default.source, replace(default.planned, plan=plan), default.profiles, target
-        )
-        for finding in check_quantization(prepared.graph, target):
-            if finding.severity == "error":
-                raise BuildError(f"node {finding.node!r}: {finding.problem}")
-        if self.request.samples is None:
-            cached = replace(prepared, accuracy=self._from_calibration(plan))
-            return self._with_the_interface(cached)
-        # Only the targets carry over. The default's worst sample is not this model's.
-        targets = replace(default.accuracy, worst_sample_db=None, worst_sample=None)
-        prepared = replace(prepared, accuracy=targets)
-        return measured_anew(self.model, self.request, prepared, self.options, candidate.name)
+        return self.with_its_figure(prepared, candidate)
+
+    def with_its_figure(self, prepared: Prepared, candidate: Candidate) -> Prepared:
+        evaluator = self.job.evaluator
+        if is_fp16(candidate) and self._pins():  # it is only timed
+            return prepared
+        if evaluator.accuracy(prepared.variant, f"Measuring {candidate.name}").sqnr_db is None:
+            return prepared
+        return measured(self.job, prepared, f"the model with {candidate.name}")
 
     def objection(self, candidate: Candidate, accuracy: Accuracy) -> Objection | None:
         """With no figure, a candidate may only take quantization away, and only if the user set no
@@ -110,13 +100,13 @@ class CandidatePlans:
             return Objection(Outcome.PINNED, pins)
         if accuracy.sqnr_db is not None or not (candidate.moves or is_fp16(candidate)):
             return None
-        settings = self.request.settings
+        settings = self.job.request.settings
         has_target = settings.metric or settings.min_sqnr != DEFAULT_MIN_SQNR_DB
         remedy = "That takes samples in --calib, and no --fast."
-        if has_target or given_flags(self.options, "min_sqnr"):
+        if has_target or given_flags(self.job.options, "min_sqnr"):
             return Objection(Outcome.UNMEASURED, f"it cannot be held to the target. {remedy}")
         quantizes_more = any(move.precision != FLOAT for move in candidate.moves)
-        if quantizes_more and self.request.source is not Source.SYNTHETIC:
+        if quantizes_more and not self.job.request.made_up:
             return Objection(Outcome.UNMEASURED, f"it quantizes more than the default. {remedy}")
         return None
 
@@ -125,50 +115,32 @@ class CandidatePlans:
         default = self.default
         refused = self.fallback.float_nodes if self.fallback else ()
         return Mover(
-            default.source,
-            default.plan.choices,
+            default.variant.source,
+            default.variant.plan,
             default.planned.plan,
-            self.request.settings,
+            self.job.request.settings,
             refused,
         )
 
     def _pins(self) -> str | None:
         """What the user chose that an FP16 engine would undo."""
-        if self.model.is_quantized:
+        if self.job.model.is_quantized:
             return "the model's own Q/DQ decide"
-        if self.options.plan is not None:
+        if self.job.options.plan is not None:
             return "--plan decides"
-        if self.options.int4:
+        if self.job.options.int4:
             return "--int4 is for size, which FP16 would give up"
         if self._mover.has_pinned_quantization:
             return "some layers are pinned, as by --include"
-        if self.request.settings.remainder == "fp32":
+        if self.job.request.settings.remainder == "fp32":
             return "--remainder fp32 rules it out"
         return None
 
-    def _with_the_interface(self, prepared: Prepared) -> Prepared:
-        return measured_with_interface(self.model, self.request, prepared, self.options)
-
     def _in_fp16(self) -> Prepared:
-        model, request, options = self.model, self.request, self.options
-        # With FP32 scales, all of it would stay FP32.
-        target = replace(self.default.plan.target, takes_fp16_scales=True)
-        if self._pins() or not self.can_measure:
-            return float_engine.prepare_baseline(
-                model, request, target, by_types=self.by_types, device=options.device
-            )
-        return float_engine.prepare_float(
-            model, request, options, target, FP16.precision, by_types=self.by_types
-        )
-
-    def _from_calibration(self, plan: Plan) -> Accuracy:
-        """The figure of a placement that calibration measured, if `plan` is one in that form."""
-        cached, target = self.request.cached, self.default.plan.target
-        if cached is None or self.request.source is not Source.CACHE:
-            return Accuracy()
-        has_fp32_scales = target.strongly_typed and not target.takes_fp16_scales
-        ops = [plan.layers[name].op for name in plan.quantized_layers]
-        if has_fp32_scales or any(has_one_scale(op, target) for op in ops):
-            return Accuracy()
-        plan = replace(plan, fp32=self.default.planned.plan.fp32)  # at the samples' shapes
-        return cached_accuracy(as_placed(self.default.source, cached, plan), plan)
+        job = self.job
+        if self._pins() or not job.evaluator.can_measure:
+            planned = float_engine.unguarded(job, FP16.precision)
+        else:
+            planned = float_engine.guarded_fp16(job)
+        interface = self.default.interface
+        return float_engine.prepare_unmeasured(job, planned, self.float_target, interface)

@@ -2,114 +2,85 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtq.engine import on_gpu
-from trtq.engine.attempts import Attempts, Shipped
+from trtq.engine.attempts import Attempts, Built
 from trtq.engine.tuning.candidates import CandidatePlans, Objection, is_fp16
 from trtq.engine.tuning.race import require_runs
 from trtq.errors import BuildError, CheckError, InputError, TrtqError
 from trtq.pipeline.prepare import Prepared
-from trtq.results import Accuracy, Candidate, Outcome
-from trtq.system.progress import collected_warnings, log
+from trtq.results import Candidate, Outcome
+from trtq.system.progress import log, withheld_warnings
 
 _LONGEST_REASON = 300
 
 
 @dataclass
-class Entrant:
-    """`shipped` is set once `engine` is built. Only one with no `objection` may be kept."""
+class Trial:
+    """`built` is set once `engine` is built. Only one with no `objection` may be kept."""
 
     candidate: Candidate
     engine: Path
-    shipped: Shipped | None = None
-    accuracy: Accuracy = field(default_factory=Accuracy)  # the engine's own, if that is measured
+    built: Built | None = None
+    sqnr_db: float | None = None  # the engine's own, if that is measured
     objection: Objection | None = None
     warnings: list[str] = field(default_factory=list)  # to be given if it is kept
 
 
-@contextlib.contextmanager
-def withheld_warnings() -> Iterator[list[str]]:
-    """Yield the warnings of this thread, which reach neither the log nor the report."""
-    thread = threading.get_ident()
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno != logging.WARNING or record.thread != thread
-
-    log.addFilter(is_shown)
-    try:
-        with collected_warnings() as warnings:
-            yield warnings
-    finally:
-        log.removeFilter(is_shown)
+def try_default(attempts: Attempts, usual: Prepared, candidate: Candidate) -> Trial:
+    """As without --tune: with the fallbacks, and an error if it fails or misses a goal."""
+    trial = Trial(candidate, attempts.scratch / "default.engine")
+    with withheld_warnings() as trial.warnings:
+        built = attempts.build_quantized(usual, candidate.precision, trial.engine)
+        _accept(trial, attempts, built)
+    return trial
 
 
-def enter_default(attempts: Attempts, usual: Prepared, candidate: Candidate) -> Entrant:
-    """As without --tune: with the ladder, and an error if it cannot be built or misses a target."""
-    entrant = Entrant(candidate, attempts.scratch / "default.engine")
-    with withheld_warnings() as entrant.warnings:
-        entrant.shipped = attempts.build_quantized(usual, candidate.precision, entrant.engine)
-        entrant.accuracy = _engines_accuracy(attempts, entrant.engine, entrant.shipped.prepared)
-    return entrant
-
-
-def enter(
+def try_candidate(
     attempts: Attempts,
     plans: CandidatePlans,
     candidate: Candidate,
     engine: Path,
     prepared: Prepared | None = None,
-) -> Entrant:
-    """What goes wrong is the entrant's objection. FP16 is built even if it may not be kept, since
+) -> Trial:
+    """What goes wrong is the trial's objection. FP16 is built even if it may not be kept, since
     the user should know whether it is faster."""
     log.info("Tuning: %s", candidate.name)
-    entrant = Entrant(candidate, engine)
-    with withheld_warnings() as entrant.warnings:
+    trial = Trial(candidate, engine)
+    with withheld_warnings() as trial.warnings:
         try:
             prepared = prepared or plans.prepare(candidate)
-            entrant.accuracy = prepared.accuracy
-            entrant.objection = plans.objection(candidate, prepared.accuracy)
-            if entrant.objection and not is_fp16(candidate):
-                return entrant
+            trial.sqnr_db = prepared.accuracy.sqnr_db
+            trial.objection = plans.objection(candidate, prepared.accuracy)
+            if trial.objection and not is_fp16(candidate):
+                return trial
             compiled = attempts.compile(prepared, candidate.precision, engine)
             _require_runs(attempts, engine)
             fallback = None if is_fp16(candidate) else plans.fallback
-            entrant.shipped = Shipped(prepared, compiled, fallback)
-            if entrant.objection is None:
-                entrant.accuracy = _engines_accuracy(attempts, engine, prepared)
+            _accept(trial, attempts, Built(prepared, compiled, fallback))
         except CheckError as error:
-            entrant.accuracy = Accuracy()
-            entrant.objection = Objection(Outcome.INACCURATE, _reason(error))
+            trial.sqnr_db = None
+            trial.objection = Objection(Outcome.INACCURATE, _reason(error))
         except (BuildError, InputError) as error:
-            entrant.objection = Objection(Outcome.FAILED, _reason(error))
-    return entrant
+            trial.objection = Objection(Outcome.FAILED, _reason(error))
+    return trial
+
+
+def _accept(trial: Trial, attempts: Attempts, built: Built) -> None:
+    """Raises CheckError if its engine misses a goal."""
+    trial.built = built
+    if trial.objection is None:
+        prepared = on_gpu.with_the_engines_accuracy(attempts.job, built.prepared, trial.engine)
+        trial.built, trial.sqnr_db = built._replace(prepared=prepared), prepared.accuracy.sqnr_db
 
 
 def _require_runs(attempts: Attempts, engine: Path) -> None:
     try:
-        require_runs(engine, attempts.options)
+        require_runs(engine, attempts.job.options)
     except Exception as error:  # TensorRT's and CUDA's bindings raise types of their own
         raise BuildError(f"its engine does not run: {str(error) or type(error).__name__}") from None
-
-
-def _engines_accuracy(attempts: Attempts, engine: Path, prepared: Prepared) -> Accuracy:
-    request, accuracy = attempts.request, prepared.accuracy
-    with on_gpu.warning_on_failure("the engine's accuracy was not measured"):
-        accuracy = on_gpu.engine_accuracy(
-            engine,
-            attempts.model,
-            request.samples,
-            accuracy,
-            request.settings.min_sqnr,
-            attempts.options,
-            request.interface,
-        )
-    return accuracy
 
 
 def _reason(error: TrtqError) -> str:
@@ -119,9 +90,9 @@ def _reason(error: TrtqError) -> str:
     return text if len(text) <= _LONGEST_REASON else f"{text[:_LONGEST_REASON]}..."
 
 
-def as_row(entrant: Entrant) -> Candidate:
+def as_row(trial: Trial) -> Candidate:
     """With all that is known before it is timed."""
-    row = replace(entrant.candidate, sqnr_db=entrant.accuracy.sqnr_db)
-    if entrant.objection is None:
+    row = replace(trial.candidate, sqnr_db=trial.sqnr_db)
+    if trial.objection is None:
         return row
-    return replace(row, outcome=entrant.objection.outcome, reason=entrant.objection.reason)
+    return replace(row, outcome=trial.objection.outcome, reason=trial.objection.reason)

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtq.engine import fallbacks, on_gpu, staleness
-from trtq.engine.attempts import Attempts, Shipped
+from trtq.engine.attempts import Attempts, Built
 from trtq.engine.tuning.candidates import CandidatePlans, Objection, is_fp16
 from trtq.engine.tuning.race import lead_of, race
-from trtq.engine.tuning.trials import Entrant, as_row, enter, enter_default, withheld_warnings
+from trtq.engine.tuning.trials import Trial, as_row, try_candidate, try_default
 from trtq.errors import BuildError, CheckError, TrtqError
-from trtq.pipeline import result_warnings
 from trtq.pipeline.prepare import Prepared
-from trtq.results import Accuracy, Candidate, Fallback, Move, Outcome, Timing, Tuning
+from trtq.results import Candidate, Fallback, Move, Outcome, Timing, Tuning
 from trtq.store.fallback_file import find_fallback
 from trtq.store.tuning_file import StoredTuning, find_tuning, write_tuning
 from trtq.system import files
@@ -30,16 +29,16 @@ class Tuned(NamedTuple):
     """The engine to keep. Both paths are in the scratch folder."""
 
     engine: Path
-    shipped: Shipped  # with the engine's own accuracy, where that was measured
+    built: Built  # with the engine's own accuracy, where that was measured
     tuning: Tuning | None  # None if the engines could not be timed
     fp16_engine: Path | None
 
 
-def question_of(plans: CandidatePlans) -> str:
+def tuning_key(plans: CandidatePlans) -> str:
     """A digest of all that a choice depends on, but for the GPU and the TensorRT version."""
-    request, options = plans.request, replace(plans.options, baseline=False)
+    request, options = plans.job.request, replace(plans.job.options, baseline=False)
     build = staleness.build_digest(
-        plans.model.source, request, options, plans.default, plans.precision
+        replace(plans.job, options=options), plans.default, plans.precision
     )
     candidates = [
         (each.precision, list(map(asdict, each.moves)), plans.is_possible(each))
@@ -51,26 +50,12 @@ def question_of(plans: CandidatePlans) -> str:
     return staleness.digest_of([build, candidates, data, targets, timed])
 
 
-def outdated_warnings(tuning: Tuning, usual: Prepared) -> list[str]:
-    """What was said of the default plan's accuracy, if another plan was kept."""
-    with withheld_warnings() as warnings:
-        if tuning.changes_the_plan:
-            result_warnings.warn_of_the_worst_sample(usual.accuracy)
-    return warnings
-
-
-def warn_of_the_choice(tuning: Tuning, accuracy: Accuracy, engine: Path) -> None:
-    """`accuracy` is that of the engine that was kept."""
-    kept = tuning.winner
-    if is_fp16(kept):
+def warn_of_the_choice(tuning: Tuning, engine: Path) -> None:
+    if is_fp16(tuning.winner):
         warn(f"FP16 is the fastest on this GPU, so {engine} holds an FP16 engine.")
     elif tuning.fp16_is_faster:
         for row in filter(is_fp16, tuning.candidates):
             warn(f"FP16 is faster on this GPU than {engine}, and was not kept: {row.reason}")
-    if tuning.changes_the_plan and accuracy.sqnr_db is None:
-        warn(f"the accuracy of {kept.name} was not measured. That takes samples in --calib.")
-    if tuning.changes_the_plan:
-        result_warnings.warn_of_the_worst_sample(accuracy)
 
 
 class Tuner:
@@ -79,12 +64,12 @@ class Tuner:
 
     def __init__(self, attempts: Attempts, plans: CandidatePlans, entry: Path | None) -> None:
         self._attempts, self._usual, self._entry = attempts, plans, entry
-        self._question = question_of(plans)
+        self._job, self._question = plans.job, tuning_key(plans)
         self._engines = (attempts.scratch / f"candidate-{n}.engine" for n in itertools.count())
 
-    def build(self, engine: Path) -> tuple[Shipped, Tuning | None, Path | None]:
+    def build(self, engine: Path) -> tuple[Built, Tuning | None, Path | None]:
         """Write the fastest to `engine`. The path returned is the FP16 engine's, if it is built."""
-        found = find_tuning(self._usual.request.cache_folders, self._attempts.key, self._question)
+        found = find_tuning(self._job.request.cache_folders, self._attempts.key, self._question)
         reused = self._reuse(*found) if found else None
         tuned = reused or self._tune()
         try:
@@ -92,97 +77,100 @@ class Tuner:
                 shutil.copyfileobj(source, copy)
         except OSError as error:
             raise files.write_error(engine, error) from None
-        return tuned.shipped, tuned.tuning, tuned.fp16_engine
+        return tuned.built, tuned.tuning, tuned.fp16_engine
 
     def _reuse(self, stored: StoredTuning, path: Path) -> Tuned | None:
         """Build only what was chosen. It is held to the targets again if there are samples."""
-        if self._usual.can_measure and not stored.measured:
+        if self._job.evaluator.can_measure and not stored.measured:
             log.info("Tuning again: the choice in %s was made without samples", path)
             return None
-        fallback = find_fallback(self._usual.request.cache_folders, self._attempts.key)
+        fallback = find_fallback(self._job.request.cache_folders, self._attempts.key)
         if (fallback[0] if fallback else Fallback()) != (stored.fallback or Fallback()):
             log.info("Tuning again: the choice in %s was made with another fallback", path)
             return None
         tuning = replace(stored.tuning, file=str(path), reused=True)
         log.info("Reusing the choice in %s: %s", path, tuning.winner.name)
         if not tuning.changes_the_plan:
-            return _kept(self._enter_default(), tuning, None)
+            return _kept(self._try_default(), tuning, None)
 
         plans = self._with_fallback(stored.fallback)
         prepared = self._prepare_stored(plans, stored)
-        entrant = None
+        trial = None
         if prepared is not None:
-            entrant = enter(self._attempts, plans, tuning.winner, next(self._engines), prepared)
-        if entrant is None or entrant.objection:
+            trial = try_candidate(
+                self._attempts, plans, tuning.winner, next(self._engines), prepared
+            )
+        if trial is None or trial.objection:
             log.info("Tuning again: the choice in %s no longer builds or meets the targets", path)
             return None
-        return _kept(entrant, tuning, entrant.engine if is_fp16(tuning.winner) else None)
+        return _kept(trial, tuning, trial.engine if is_fp16(tuning.winner) else None)
 
     def _prepare_stored(self, plans: CandidatePlans, stored: StoredTuning) -> Prepared | None:
         prepared = prepare_again(plans, stored.tuning.winner)
         if prepared is None or prepared.accuracy.sqnr_db is not None:
             return prepared
-        is_same_model = staleness.graph_digest(prepared.graph) == stored.graph
-        if is_same_model and stored.accuracy.sqnr_db is not None:
-            return replace(prepared, accuracy=replace(stored.accuracy, measured_with="cache"))
-        return prepared
+        if staleness.graph_digest(prepared.graph) == stored.graph:
+            self._job.evaluator.know(prepared.variant.key, stored.accuracy)
+        return plans.with_its_figure(prepared, stored.tuning.winner)
 
     def _with_fallback(self, fallback: Fallback | None) -> CandidatePlans:
-        default = fallbacks.with_fallback(self._usual.default, fallback or Fallback())
+        default = fallbacks.with_fallback(self._job, self._usual.default, fallback or Fallback())
         return replace(self._usual, default=default, fallback=fallback)
 
-    def _enter_default(self) -> Entrant:
+    def _try_default(self) -> Trial:
         log.info("Tuning: the default plan")
-        return enter_default(self._attempts, self._usual.default, self._usual.with_moves())
+        return try_default(self._attempts, self._usual.default, self._usual.with_moves())
 
     def _tune(self) -> Tuned:
-        default = self._enter_default()
-        assert default.shipped is not None
+        default = self._try_default()
+        assert default.built is not None
         plans = replace(
-            self._usual, default=default.shipped.prepared, fallback=default.shipped.fallback
+            self._usual, default=default.built.prepared, fallback=default.built.fallback
         )
-        entrants = [default]
+        trials = [default]
         for candidate in plans.alternatives():
-            entrants.append(enter(self._attempts, plans, candidate, next(self._engines)))
-        fp16 = next((x.engine for x in entrants if is_fp16(x.candidate) and x.shipped), None)
+            trials.append(try_candidate(self._attempts, plans, candidate, next(self._engines)))
+        fp16 = next((x.engine for x in trials if is_fp16(x.candidate) and x.built), None)
 
-        timings = self._race(entrants, "the candidates were not timed, so the default is kept")
+        timings = self._race(trials, "the candidates were not timed, so the default is kept")
         if timings is None:
             return _kept(default, None, fp16)
-        if combination := _combination(plans, entrants, timings):
-            combined = enter(self._attempts, plans, combination, next(self._engines))
-            entrants.append(combined)
+        if combination := _combination(plans, trials, timings):
+            combined = try_candidate(self._attempts, plans, combination, next(self._engines))
+            trials.append(combined)
             if combined.objection is None:  # all again, so that the figures are of one race
-                timings = self._race(entrants, f"{combination.name} was not timed") or timings
+                timings = self._race(trials, f"{combination.name} was not timed") or timings
                 if combined.engine not in timings:
                     combined.objection = Objection(Outcome.FAILED, "it could not be timed")
-        kept = next(iter(_faster_than_default(entrants, timings)), default)
-        tuning = _table(entrants, kept, timings)
+        kept = next(iter(_faster_than_default(trials, timings)), default)
+        tuning = _table(trials, kept, timings)
         return _kept(kept, self._remember(tuning, kept, plans), fp16)
 
-    def _race(self, entrants: Sequence[Entrant], on_failure: str) -> Timings | None:
+    def _race(self, trials: Sequence[Trial], on_failure: str) -> Timings | None:
         timings = None
         with on_gpu.warning_on_failure(on_failure):
-            engines = [each.engine for each in entrants if each.shipped]
-            timings = race(engines, self._attempts.options)
+            engines = [each.engine for each in trials if each.built]
+            timings = race(engines, self._job.options)
         return timings
 
-    def _remember(self, tuning: Tuning, kept: Entrant, plans: CandidatePlans) -> Tuning:
-        if not plans.options.cache:
+    def _remember(self, tuning: Tuning, kept: Trial, plans: CandidatePlans) -> Tuning:
+        if not self._job.options.cache:
             return tuning
-        assert kept.shipped is not None
+        assert kept.built is not None
         stored = StoredTuning(
             key=self._attempts.key,
             question=self._question,
             entry=self._entry.name if self._entry else None,
-            measured=plans.can_measure,
+            measured=self._job.evaluator.can_measure,
             fallback=plans.fallback,
-            graph=staleness.graph_digest(kept.shipped.prepared.graph),
-            accuracy=kept.shipped.prepared.accuracy,
+            graph=staleness.graph_digest(kept.built.prepared.graph),
+            accuracy=self._job.evaluator.scored(kept.built.prepared.variant),
             tuning=tuning,
         )
         try:
-            return replace(tuning, file=str(write_tuning(plans.request.cache_folders[0], stored)))
+            return replace(
+                tuning, file=str(write_tuning(self._job.request.cache_folders[0], stored))
+            )
         except TrtqError as error:
             warn(f"the next build will have to tune again: {error}")
             return tuning
@@ -199,21 +187,19 @@ def prepare_again(plans: CandidatePlans, chosen: Candidate) -> Prepared | None:
         return None
 
 
-def _kept(entrant: Entrant, tuning: Tuning | None, fp16_engine: Path | None) -> Tuned:
-    shipped = entrant.shipped
-    assert shipped is not None
-    for warning in entrant.warnings:
+def _kept(trial: Trial, tuning: Tuning | None, fp16_engine: Path | None) -> Tuned:
+    built = trial.built
+    assert built is not None
+    for warning in trial.warnings:
         warn(warning)
-    if shipped.fallback and entrant.candidate.moves:
-        change = str(shipped.fallback)
-        warn(f"TensorRT refused the usual model, so the engine has {change}.")
-    prepared = replace(shipped.prepared, accuracy=entrant.accuracy)
-    return Tuned(entrant.engine, shipped._replace(prepared=prepared), tuning, fp16_engine)
+    if built.fallback and trial.candidate.moves:
+        warn(f"TensorRT refused the usual model, so the engine has {built.fallback}.")
+    return Tuned(trial.engine, built, tuning, fp16_engine)
 
 
-def _faster_than_default(entrants: Sequence[Entrant], timings: Timings) -> list[Entrant]:
+def _faster_than_default(trials: Sequence[Trial], timings: Timings) -> list[Trial]:
     """Those that may be kept and win by more than the noise, the fastest first."""
-    default, *others = entrants
+    default, *others = trials
     allowed = [each for each in others if each.objection is None]
     leads = {x.engine: lead_of(timings[x.engine], timings[default.engine]) for x in allowed}
     winners = [each for each in allowed if leads[each.engine].outcome is Outcome.FASTER]
@@ -221,10 +207,10 @@ def _faster_than_default(entrants: Sequence[Entrant], timings: Timings) -> list[
 
 
 def _combination(
-    plans: CandidatePlans, entrants: Sequence[Entrant], timings: Timings
+    plans: CandidatePlans, trials: Sequence[Trial], timings: Timings
 ) -> Candidate | None:
     """Of the moves that each won alone, if that is a new plan."""
-    won = [x.candidate.moves for x in _faster_than_default(entrants, timings)]
+    won = [x.candidate.moves for x in _faster_than_default(trials, timings)]
     moves: list[Move] = []
     moved: set[str] = set()
     for move in itertools.chain.from_iterable(won):
@@ -237,23 +223,23 @@ def _combination(
     return combination if plans.differs_from_fp16(combination) else None
 
 
-def _table(entrants: Sequence[Entrant], kept: Entrant, timings: Timings) -> Tuning:
-    default, rows, fp16_is_faster = timings[entrants[0].engine], [], False
-    for entrant in entrants:
-        row = as_row(entrant)
-        if own := timings.get(entrant.engine):
+def _table(trials: Sequence[Trial], kept: Trial, timings: Timings) -> Tuning:
+    default, rows, fp16_is_faster = timings[trials[0].engine], [], False
+    for trial in trials:
+        row = as_row(trial)
+        if own := timings.get(trial.engine):
             lead = lead_of(own, default)
-            outcome = Outcome.SLOWER if entrant is entrants[0] else row.outcome or lead.outcome
+            outcome = Outcome.SLOWER if trial is trials[0] else row.outcome or lead.outcome
             row = replace(
                 row,
-                outcome=Outcome.KEPT if entrant is kept else outcome,
+                outcome=Outcome.KEPT if trial is kept else outcome,
                 median_ms=tuple(each.median_ms for each in own),
                 speedup=lead.speedup,
                 noise=lead.noise,
             )
             if is_fp16(row):
                 is_faster = lead_of(own, timings[kept.engine]).outcome is Outcome.FASTER
-                fp16_is_faster = entrant is kept or (is_faster and entrant.objection is not None)
+                fp16_is_faster = trial is kept or (is_faster and trial.objection is not None)
         rows.append(row)
     return Tuning(
         kept=kept.candidate.name,

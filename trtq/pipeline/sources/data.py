@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+import enum
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 from trtq.accuracy.calibration.observe import observe
 from trtq.accuracy.calibration.stats import CalibrationStats
-from trtq.accuracy.evaluate.judge import Judge
+from trtq.accuracy.evaluate.evaluator import Evaluator
+from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import sparing_costs
-from trtq.accuracy.guard.focus import focused, unfocused
 from trtq.accuracy.guard.fused_attention import with_fused_attention
-from trtq.accuracy.guard.guard import NOISE_DB, Measured
+from trtq.accuracy.guard.guard import NOISE_DB, Guard, Measured
+from trtq.accuracy.guard.hold import guard_for, meeting_the_goals
 from trtq.accuracy.recover.channels import channel_axes
 from trtq.accuracy.recover.draft import draft_plan, residual_noise, warn_if_mixed_blindly
 from trtq.accuracy.recover.recovery import recover
@@ -21,160 +24,209 @@ from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Shape
 from trtq.ort.survey import require_runnable, tensor_shapes, unseen_nodes, untaken_nodes
-from trtq.passes.lower.lowering import lower
-from trtq.pipeline.sources.cache import check_stats, warn_of_few_samples
-from trtq.pipeline.sources.guarding import Goals, simulating_guard
+from trtq.pipeline.sources.cache import (
+    check_stats,
+    has_same_result,
+    has_same_stats,
+    warn_of_few_samples,
+)
 from trtq.pipeline.sources.planned import Planned, Source, provenance
-from trtq.pipeline.sources.variants import measure_variants
 from trtq.plan.attention import Block, Tokens, attention_blocks, fusable_blocks, surveyed
-from trtq.plan.complete import complete
+from trtq.plan.moves import with_ranges
 from trtq.plan.overrides import checked_against, starting_decisions
-from trtq.plan.placement import candidate_edges, edge_tensors, quantized_edges
+from trtq.plan.placement import candidate_edges, edge_tensors
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.precision import tensors_to_watch
 from trtq.plan.protection import protected, without_unseen
 from trtq.plan.settings import PlanSettings
-from trtq.results import Accuracy
 from trtq.samples.split import Split, split_runs
 from trtq.samples.store import Samples
 from trtq.store.cache import Cached, Origin
 from trtq.system.progress import log, warn
 from trtq.targets.target import DEFAULT_TARGET, Target
-from trtq.version import __version__
 
 _MOST_EXCESS_NOISE = 2.5  # measured over predicted: 4 dB
+
+
+class Use(enum.Enum):
+    """What samples do for a plan that is there already."""
+
+    MEASURE = enum.auto()  # the user's, as it is
+    REFIT = enum.auto()  # the user's choices, which lack ranges
+    EXTEND = enum.auto()  # the pairs that the model came with
+
+
+class Start(NamedTuple):
+    plan: Plan
+    use: Use
 
 
 def plan_from_data(
     graph: Graph,
     digest: str,
-    samples: Samples,
     origin: Origin,
     settings: PlanSettings,
-    goals: Goals,
+    evaluator: Evaluator,
     *,
     cached: Cached | None = None,
-    given: Plan | None = None,
-    choices: Plan | None = None,
-    own: Plan | None = None,
+    start: Start | None = None,
     target: Target = DEFAULT_TARGET,
 ) -> Planned:
-    """`given` is a plan of the user's, which the samples then only measure. `choices` is one with
-    no ranges, which they complete. `own` has the pairs that the model came with, for `target`."""
+    """From the evaluator's samples. The plan meets its goals on `target`, unless it is `fast`."""
     require_runnable(graph)
-    warn_of_few_samples(samples.distinct)
-    device, split = origin.device, split_runs(samples)
-    unseen = unseen_nodes(
-        graph, samples, range(len(samples)) if settings.fast else split.fitted, device
-    )
-    start = given or choices or own
-    decisions = start.layers if start else starting_decisions(graph, settings)
-    if not given:
-        _warn_of_unseen_layers(decisions, unseen)
-        decisions = without_unseen(decisions, unseen)
-    kept = start.model_pairs if start else ()
-    survey = functools.cache(lambda: tensor_shapes(graph, samples, device))
-    blocks: dict[Block, Tokens] = {}
-    format = settings.main_format
-    if not (start or settings.fast or format.is_for_weights_alone) and attention_blocks(graph):
-        blocks = fusable_blocks(graph, survey(), format)
-    products = {name for block in blocks for name in block.products}
-    edges = [e for e in candidate_edges(graph, decisions, kept, products) if e.node not in unseen]
-    stats = _reusable_stats(graph, cached, origin, settings, edge_tensors(edges))
-
-    def draft(stats: CalibrationStats) -> Plan:
-        if given:
-            return given
-        if choices:
-            plan = _refitted(graph, replace(choices, layers=decisions), stats, settings)
-        else:
-            placed = protected(decisions, stats.macs, stats.exact_layers)
-            plan = draft_plan(graph, digest, stats, placed, settings)
-        residuals = tuple(name for name in plan.residuals if name not in unseen)
-        plan = replace(plan, residuals=residuals, fp32=plan.fp32 | unseen)
-        return _with_own_pairs(plan, own) if own else plan
-
-    def planned(plan: Plan, stats: CalibrationStats, accuracy: Accuracy) -> Planned:
-        source = provenance(Source.DATA, origin, plan.method)
-        return Planned(plan=plan, provenance=source, stats=stats, accuracy=accuracy)
-
-    if stats and cached and _was_measured_alike(cached, origin, settings):
-        plan = checked_against(graph, cached.entry.plan, f"the cache entry {cached.path}")
+    calibration = _Calibration(graph, digest, settings, evaluator, start)
+    stats = calibration.reusable_stats(cached, origin) if cached else None
+    if stats and cached and has_same_result(cached, origin, settings):
+        plan = checked_against(graph, cached.entry.plan, str(cached))
+        evaluator.recall(cached.entry.figures)
+        evaluator.suspects = stats.suspects
         for warning in cached.entry.warnings:
             warn(warning)
-        return planned(replace(plan, model=digest), stats, cached.entry.accuracy)
+    elif settings.fast:
+        plan, stats = calibration.unguarded(stats)
+    else:
+        plan, stats = calibration.guarded(stats, target)
+    found = provenance(Source.DATA, origin, plan.method)
+    return Planned(graph=graph, plan=plan, provenance=found, stats=stats)
 
-    shapes = survey()
-    if settings.fast:
-        if stats is None:
-            axes = channel_axes(graph, edges, shapes)
-            stats = observe(graph, samples, range(len(samples)), shapes, axes=axes, device=device)
-        warn_if_mixed_blindly(settings)
-        return planned(draft(stats), stats, Accuracy())
 
-    is_needed = stats is None and split.held_out
-    watched = [*tensors_to_watch(graph), *edge_tensors(edges)] if is_needed else []
-    with Judge(
-        graph,
-        samples,
-        split.judged,
-        shapes,
-        goals.criteria,
-        held_out=split.held_out,
-        watched=watched,
-    ) as judge:
-        guard, plain = simulating_guard(graph, judge, goals, target), None
+class _Calibration:
+    def __init__(
+        self,
+        graph: Graph,
+        digest: str,
+        settings: PlanSettings,
+        evaluator: Evaluator,
+        start: Start | None,
+    ) -> None:
+        assert evaluator.samples is not None
+        self._graph, self._digest, self._settings = graph, digest, settings
+        self._evaluator, self._start, self._samples = evaluator, start, evaluator.samples
+        self._device, self._split = evaluator.goals.criteria.device, split_runs(self._samples)
+        self._is_given = start is not None and start.use is Use.MEASURE
+        warn_of_few_samples(self._samples.distinct)
+
+        runs = range(len(self._samples)) if settings.fast else self._split.fitted
+        self._unseen = unseen_nodes(graph, self._samples, runs, self._device)
+        self._decisions = start.plan.layers if start else starting_decisions(graph, settings)
+        if not self._is_given:
+            _warn_of_unseen_layers(self._decisions, self._unseen)
+            self._decisions = without_unseen(self._decisions, self._unseen)
+
+        self._blocks: dict[Block, Tokens] = {}
+        format = settings.main_format
+        if not (start or settings.fast or format.is_for_weights_alone) and attention_blocks(graph):
+            self._blocks = fusable_blocks(graph, self._shapes, format)
+        self._own_pairs = start.plan.model_pairs if start else ()
+        products = {name for block in self._blocks for name in block.products}
+        edges = candidate_edges(graph, self._decisions, self._own_pairs, products)
+        self._edges = [edge for edge in edges if edge.node not in self._unseen]
+
+    @cached_property
+    def _shapes(self) -> Mapping[str, Shape]:
+        if self._evaluator.goals.criteria.is_quantized:  # the evaluator's are not the twin's
+            return tensor_shapes(self._graph, self._samples, self._device)
+        return self._evaluator.shapes
+
+    def reusable_stats(self, cached: Cached, origin: Origin) -> CalibrationStats | None:
+        stats = cached.entry.stats
+        has_same_tensors = list(stats.histograms) == edge_tensors(self._edges)
+        if not (has_same_tensors and has_same_stats(cached, origin, self._settings)):
+            return None
+        try:
+            check_stats(self._graph, stats, str(cached))
+            checked_against(self._graph, cached.entry.plan, str(cached))
+        except InputError as error:
+            log.info("Not reusing the statistics: %s", error)
+            return None
+        log.info("Reusing the statistics in %s", cached.path)
+        return stats
+
+    def unguarded(self, stats: CalibrationStats | None) -> tuple[Plan, CalibrationStats]:
+        graph, samples = self._graph, self._samples
         if stats is None:
-            plain, stats = recover(
-                graph,
-                samples,
-                split.fitted,
-                settings=settings,
-                decisions=decisions,
-                output_weights=judge.weights,
-                edges=edges,
-                shapes=shapes,
-                device=device,
-                kept=kept,
-                known_peaks=judge.peaks,
-            )
-        best = guard.measure(draft(stats))
-        if _is_far_below_its_prediction(best) and not given:
+            axes, runs = channel_axes(graph, self._edges, self._shapes), range(len(samples))
+            stats = observe(graph, samples, runs, self._shapes, axes=axes, device=self._device)
+        warn_if_mixed_blindly(self._settings)
+        return self._draft(stats), stats
+
+    def guarded(
+        self, stats: CalibrationStats | None, target: Target
+    ) -> tuple[Plan, CalibrationStats]:
+        graph, evaluator, plain = self._graph, self._evaluator, None
+        is_needed = stats is None and self._split.held_out
+        watched = [*tensors_to_watch(graph), *edge_tensors(self._edges)] if is_needed else []
+        evaluator.judge(watched)
+        if evaluator.goals.max_drop is not None:
+            log.info("The float model's metric is %.6g", evaluator.float_metric)
+        if stats is None:
+            plain, stats = self._recovered()
+        evaluator.suspects = stats.suspects
+
+        first = Variant(graph, self._draft(stats), target)
+        guard = guard_for(first, evaluator)
+        best = guard.measure(first.plan)
+        if not self._is_given:
+            best, stats = self._repaired(guard, best, stats, plain)
+        costs = sparing_costs(graph, best.plan, self._shapes)
+        best = guard.spare(best, residual_noise(stats, best.plan), costs)
+        plan = meeting_the_goals(first.with_plan(best.plan), evaluator).plan
+
+        floats = Measured(plan, evaluator.accuracy(first.with_plan(plan)))
+        best = with_fused_attention(graph, floats, self._blocks, guard, residual_noise(stats, plan))
+        inputs = {name: values.shape for name, values in self._samples[0].items()}
+        attention = None if best is floats else surveyed(self._blocks.values(), inputs)
+        _warn_of_unjudged_branches(graph, self._samples, self._split, best.plan, self._device)
+        return best.plan, replace(stats, attention=attention)
+
+    def _recovered(self) -> tuple[CalibrationStats | None, CalibrationStats]:
+        """The statistics without recovery, if it changed them, and with it."""
+        judge = self._evaluator.judge()
+        return recover(
+            self._graph,
+            self._samples,
+            self._split.fitted,
+            settings=self._settings,
+            decisions=self._decisions,
+            output_weights=judge.weights,
+            edges=self._edges,
+            shapes=self._shapes,
+            device=self._device,
+            kept=self._own_pairs,
+            known_peaks=judge.peaks,
+        )
+
+    def _repaired(
+        self, guard: Guard, best: Measured, stats: CalibrationStats, plain: CalibrationStats | None
+    ) -> tuple[Measured, CalibrationStats]:
+        """FP16, recovery or a narrow range may keep a plan far below its prediction."""
+        if _is_far_below_its_prediction(best):
             best = guard.widen(best)
-        if plain and not given and _is_far_below_its_prediction(best):
+        if plain and _is_far_below_its_prediction(best):
             noise = {name: each.noise or 0.0 for name, each in best.plan.layers.items()}
             # The layers are still ranked by their predicted noise.
             plain = replace(plain, weight_noise=noise, suspects=stats.suspects)
-            simpler = replace(draft(plain), fp32=best.plan.fp32)
+            simpler = replace(self._draft(plain), fp32=best.plan.fp32)
             measured = guard.measure(simpler, "Trying without recovery")
             if measured.sqnr_db > best.sqnr_db + NOISE_DB:
                 best, stats = measured, plain
-        if not given and _is_far_below_its_prediction(best):
+        if _is_far_below_its_prediction(best):
             best = guard.loosen(best)
-        costs = sparing_costs(graph, best.plan, shapes)
-        spared = guard.spare(best, residual_noise(stats, best.plan), costs)
-        start_of_search = focused(
-            graph,
-            spared,
-            goals.floor_db,
-            samples,
-            split.fitted,
-            shapes=shapes,
-            weights=judge.weights,
-            device=device,
-        )
-        held = unfocused(guard.hold(start_of_search, costs), spared)
-        best = with_fused_attention(graph, held, blocks, guard, residual_noise(stats, held.plan))
-        inputs = {name: values.shape for name, values in samples[0].items()}
-        stats = replace(
-            stats,
-            variants=() if given or choices else measure_variants(graph, best.plan, guard, held),
-            attention=None if best is held else surveyed(blocks.values(), inputs),
-        )
-    suspects = [run for run in stats.suspects if run not in split.judged and run < len(samples)]
-    accuracy = _with_suspects(best, graph, samples, sorted(suspects), shapes, goals, target)
-    _warn_of_unjudged_branches(graph, samples, split, best.plan, device)
-    return planned(best.plan, stats, accuracy)
+        return best, stats
+
+    def _draft(self, stats: CalibrationStats) -> Plan:
+        graph, start = self._graph, self._start
+        if start and start.use is Use.MEASURE:
+            return start.plan
+        if start and start.use is Use.REFIT:
+            choices = replace(start.plan, layers=self._decisions)
+            plan = _refitted(graph, choices, stats, self._settings)
+        else:
+            placed = protected(self._decisions, stats.macs, stats.exact_layers)
+            plan = draft_plan(graph, self._digest, stats, placed, self._settings)
+        plan = plan.with_residuals(name for name in plan.residuals if name not in self._unseen)
+        plan = replace(plan, fp32=plan.fp32 | self._unseen)
+        return _with_own_pairs(plan, start.plan) if start and start.use is Use.EXTEND else plan
 
 
 def _warn_of_unseen_layers(decisions: Mapping[str, Decision], unseen: Mapping[str, str]) -> None:
@@ -209,70 +261,11 @@ def _refitted(graph: Graph, choices: Plan, stats: CalibrationStats, settings: Pl
     settings = replace(settings, method=choices.method, remainder=choices.remainder)
     settings = replace(settings, format=choices.format.name, block_size=choices.block_size)
     plan = draft_plan(graph, choices.model, stats, choices.layers, settings)
-    ranges = plan.ranges
-    adds = [e.node for e in quantized_edges(graph, (), choices.residuals) if e.tensor in ranges]
-    return replace(plan, residuals=tuple(adds), fp32=plan.fp32 | choices.fp32)
-
-
-def _with_suspects(
-    measured: Measured,
-    graph: Graph,
-    samples: Samples,
-    runs: Sequence[int],
-    shapes: Mapping[str, Shape],
-    goals: Goals,
-    target: Target,
-) -> Accuracy:
-    """The worst sample is seldom among those held out, so the likeliest of the others are tried."""
-    accuracy = measured.accuracy
-    if not runs or accuracy.worst_sample_db is None:
-        return accuracy
-    candidate = lower(graph, complete(graph, measured.plan, target))
-    criteria = replace(goals.criteria, task=None, is_required=False)
-    with Judge(graph, samples, runs, shapes, criteria) as judge:
-        found = judge.simulate(candidate, "Trying the most fragile samples")
-    if found.worst_sample_db is None or found.worst_sample_db >= accuracy.worst_sample_db:
-        return accuracy
-    return replace(accuracy, worst_sample_db=found.worst_sample_db, worst_sample=found.worst_sample)
-
-
-def _was_measured_alike(cached: Cached, origin: Origin, settings: PlanSettings) -> bool:
-    """A metric may have data of its own, and the worst sample is named by its place."""
-    entry = cached.entry
-    return entry.settings == settings and not settings.metric and entry.origin.names == origin.names
-
-
-def _reusable_stats(
-    graph: Graph,
-    cached: Cached | None,
-    origin: Origin,
-    settings: PlanSettings,
-    tensors: Sequence[str],
-) -> CalibrationStats | None:
-    """The cache's, if this run would gather the same."""
-
-    def gathered_by(origin: Origin, settings: PlanSettings) -> tuple[object, ...]:
-        how = settings.fast, settings.disabled, settings.custom_ops
-        return origin.digest, origin.device, how, settings.full_format
-
-    if cached is None or cached.entry.trtq_version != __version__:
-        return None
-    entry = cached.entry
-    same_way = gathered_by(entry.origin, entry.settings) == gathered_by(origin, settings)
-    if not same_way or list(entry.stats.histograms) != tensors:
-        return None
-    try:
-        check_stats(graph, entry.stats, f"the cache entry {cached.path}")
-        checked_against(graph, entry.plan, f"the cache entry {cached.path}")
-    except InputError as error:
-        log.info("Not reusing the statistics: %s", error)
-        return None
-    log.info("Reusing the statistics in %s", cached.path)
-    return entry.stats
+    plan = plan.with_residuals(with_ranges(graph, plan, choices.residuals))
+    return replace(plan, fp32=plan.fp32 | choices.fp32)
 
 
 def _is_far_below_its_prediction(measured: Measured) -> bool:
-    """If so, FP16, recovery or a narrow range may have done harm."""
     plan = measured.plan
     predicted = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
     noise = 10 ** (-measured.sqnr_db / 10)

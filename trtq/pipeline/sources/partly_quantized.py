@@ -41,7 +41,8 @@ def remainder_for(own: Plan) -> str:
 
 def with_rest_open(twin: Graph, own: Plan, settings: PlanSettings) -> Plan:
     """`own`, with its float layers placed as a float model's are. It has no ranges for them yet."""
-    defaults, layers = default_decisions(twin, own.format), dict(own.layers)
+    defaults = default_decisions(twin, own.format)
+    layers = {name: replace(each, pinned=True) for name, each in own.layers.items()}
     rest = _float_layers(twin, own) if has_rest(twin, own, replace(settings, include=())) else ()
     for name, decision in defaults.items():
         if name not in layers or name in rest:
@@ -62,11 +63,12 @@ def with_own_weights(twin: Graph, cached: Plan, own: Plan) -> Plan:
 
 
 def _float_layers(twin: Graph, own: Plan) -> set[str]:
-    """Those with a weight."""
+    """Those with a weight, but for any that trtq itself left in float."""
     layers = (node for node in twin.nodes if node.op in LAYER_OPS and node.name in own.layers)
     return {
         node.name
         for node in layers
         if not (own.layers[node.name].is_quantized or own.layers[node.name].kept_format)
+        if not own.layers[node.name].pinned
         if sum(map(is_constant, node.inputs[:2])) == 1
     }

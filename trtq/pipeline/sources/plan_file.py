@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from trtq.accuracy.evaluate.evaluator import Evaluator
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.graph.source import ModelSource
-from trtq.pipeline.sources.cache import cached_accuracy, cached_provenance, repeat_warnings
+from trtq.pipeline.sources.cache import plan_from_cache, repeat_warnings
 from trtq.pipeline.sources.planned import Planned, Source
-from trtq.pipeline.sources.variants import as_placed
 from trtq.plan.overrides import Changes, amended, checked_against
 from trtq.plan.plan import Plan
 from trtq.plan.retrained import carried_over
@@ -34,17 +34,16 @@ def open_plan(path: Path, source: ModelSource, graph: Graph | None, *, has_sampl
 
 
 def choices_from_file(graph: Graph, digest: str, old: Plan, path: Path, changes: Changes) -> Plan:
-    """What a plan for other weights chose, with this run's `changes`. It has no ranges."""
-    log.info("The plan %s is for other weights: keeping its choices, and refitting", path)
+    """What a plan chose whose ranges are made up or for other weights, with this run's `changes`.
+    It has no ranges."""
+    log.info("The ranges in %s do not hold: keeping its choices, and refitting", path)
     plan = amended(graph, carried_over(graph, old, digest, f"the plan {path}"), changes)
     method = changes.method or (old.method if old.method in METHODS else PlanSettings.method)
     return replace(plan, method=method)
 
 
-def plan_from_file(
-    graph: Graph, plan: Plan, path: Path, changes: Changes, cached: Cached | None = None
-) -> Planned:
-    """Every layer is pinned. `cached` adds what it knows of the data, for the report."""
+def followed(graph: Graph, plan: Plan, path: Path, changes: Changes) -> Plan:
+    """With this run's `changes`, and every layer pinned."""
     if changes.method:
         raise InputError(
             "--plan holds the ranges already, so --method has nothing to do. Drop one."
@@ -52,14 +51,18 @@ def plan_from_file(
     name = f"the plan {path}"
     plan = checked_against(graph, plan, name)
     plan = plan.with_layers({n: replace(each, pinned=True) for n, each in plan.layers.items()})
-    plan = checked_against(graph, amended(graph, plan, changes), name)
-    if cached is None:
-        return Planned(plan=plan, provenance=Calibration(source=Source.CACHE.value, data=str(path)))
-    if plan.groups == cached.entry.plan.groups:
+    return checked_against(graph, amended(graph, plan, changes), name)
+
+
+def plan_from_file(
+    graph: Graph, plan: Plan, path: Path, cached: Cached | None, evaluator: Evaluator
+) -> Planned:
+    """`plan` is `followed`. The entry adds what it knows of the data, and any figure of `plan`."""
+    if cached is None or plan.made_up:
+        source = Source.SYNTHETIC if plan.made_up else Source.CACHE
+        origin = Calibration(source=source.value, data=str(path))
+        return Planned(graph=graph, plan=plan, provenance=origin)
+    known = plan_from_cache(graph, cached, Changes(method=plan.method), evaluator)
+    if plan.groups == known.plan.groups:
         repeat_warnings(cached.entry)
-    return Planned(
-        plan=plan,
-        provenance=cached_provenance(cached, plan),
-        stats=cached.entry.stats,
-        accuracy=cached_accuracy(as_placed(graph, cached, plan), plan),
-    )
+    return replace(known, plan=plan, changes=Changes())

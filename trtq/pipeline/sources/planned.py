@@ -6,8 +6,10 @@ import enum
 from dataclasses import dataclass, field
 
 from trtq.accuracy.calibration.stats import CalibrationStats
+from trtq.graph.ir import Graph
+from trtq.plan.overrides import Changes
 from trtq.plan.plan import Plan
-from trtq.results import Accuracy, Calibration
+from trtq.results import Calibration
 from trtq.store.cache import Origin
 
 
@@ -23,13 +25,14 @@ class Source(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Planned:
-    """`provenance` is None for a float engine. `accuracy` is empty unless it is that of `plan`."""
+    """`graph` is the float graph that `plan` is of. `provenance` is None for a float engine."""
 
+    graph: Graph
     plan: Plan
     provenance: Calibration | None
     stats: CalibrationStats = field(default_factory=CalibrationStats)
-    accuracy: Accuracy = field(default_factory=Accuracy)
     warnings: tuple[str, ...] = ()  # from calibrating and measuring, for a cache entry to carry
+    changes: Changes = field(default_factory=Changes)  # that the user asks, and `plan` lacks
 
 
 def provenance(source: Source, origin: Origin, method: str | None) -> Calibration:

@@ -1,230 +1,186 @@
-"""Scales from the model's own Q/DQ nodes, converted where TensorRT cannot take them.
-
-The model becomes its float twin and a pinned plan, which are lowered, guarded and cached as any
-others are.
-"""
+"""The plan for a model that came with Q/DQ: its own, and with samples one for its float rest."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
 from dataclasses import replace
 
-from trtq.accuracy.calibration.collect import Wanted, collect
-from trtq.accuracy.calibration.observe import observe, stats_from_the_graph_alone
-from trtq.accuracy.calibration.stats import CalibrationStats
-from trtq.accuracy.calibration.thresholds import refitted_step
-from trtq.accuracy.evaluate.judge import Criteria, Judge
-from trtq.errors import InputError
-from trtq.graph.convert import rewrite_bodies
-from trtq.graph.ir import Graph
-from trtq.graph.layers import layer_macs
-from trtq.graph.quantizers import is_dq, is_q, other_format
-from trtq.graph.signature import Shape
-from trtq.graph.types import infer_types, static_shapes
-from trtq.graph.work import does_work
-from trtq.ort.blame import FloatModelError
-from trtq.ort.runtime import RunError
-from trtq.ort.survey import has_runnable_layer, tensor_shapes
-from trtq.passes.lower.qdq_to_dq import fold_everywhere
-from trtq.passes.normalize.widen_floats import widen_floats
-from trtq.passes.requantize.repair import Repairs, repair
-from trtq.passes.requantize.strip import Grid
-from trtq.passes.requantize.twin import decisions_in, lift_pairs
-from trtq.pipeline.sources.guarding import Goals, simulating_guard
-from trtq.pipeline.sources.planned import Planned, Source
-from trtq.plan.plan import AS_WRITTEN, Plan
+from trtq.accuracy.evaluate.evaluator import Evaluator
+from trtq.accuracy.evaluate.goals import Goals
+from trtq.accuracy.evaluate.variant import Variant
+from trtq.accuracy.guard.hold import guard_for
+from trtq.errors import CheckError
+from trtq.pipeline.job import Job, criteria_for
+from trtq.pipeline.model import for_target
+from trtq.pipeline.request import any_samples
+from trtq.pipeline.sources.cache import repeat_warnings
+from trtq.pipeline.sources.conversion import plan_from_model
+from trtq.pipeline.sources.data import Start, Use, plan_from_data
+from trtq.pipeline.sources.partly_quantized import (
+    has_rest,
+    remainder_for,
+    with_own_weights,
+    with_rest_open,
+)
+from trtq.pipeline.sources.plan_file import followed
+from trtq.pipeline.sources.planned import Planned, Source, provenance
+from trtq.pipeline.stamps import with_stamps_of
+from trtq.plan.overrides import Changes, amended, checked_against
+from trtq.plan.plan import Plan
+from trtq.plan.retrained import carried_over_to_quantized
 from trtq.results import Calibration
-from trtq.samples.split import judged_runs, split_runs
-from trtq.samples.store import Samples
+from trtq.samples.split import split_runs
 from trtq.system.progress import warn
 from trtq.targets.target import Target
 
-_CLEARLY_DB = 3.0  # made-up samples are a rough guide, and the right reading gains 6 dB or more
+
+def plan_quantized(job: Job, target: Target, stored: Plan | None) -> Planned:
+    """`stored` is the plan of --plan."""
+    with contextlib.ExitStack() as stack:
+        evaluator = job.evaluator
+        if evaluator.samples is None:
+            samples = stack.enter_context(any_samples(job.model.source, job.request))
+            goals = Goals(criteria=criteria_for(job.model, job.options.device))
+            runs, fast = split_runs(samples).judged, job.options.fast
+            evaluator = Evaluator(job.model.standard, goals, samples, runs, fast=fast)
+            stack.callback(evaluator.close)
+        planning = _Planning(job, target, evaluator)
+        planned = planning.follow(stored) if stored else planning.choose()
+
+    assert planned.provenance is not None
+    found, origin = planned.provenance, job.request.origin
+    if origin is not None:
+        entry = str(planning.cached.path) if planning.cached else None
+        known = provenance(Source.MODEL, origin, None)
+        found = replace(known, recovery=found.recovery, cache_entry=entry)
+    if planned.plan.made_up:
+        found = replace(found, source=Source.SYNTHETIC.value, data=job.model.source.name)
+    return replace(planned, provenance=found)
 
 
-def runnable_shapes(model: Graph, samples: Samples, device: str) -> dict[str, Shape]:
-    """Empty if the model cannot be run, which converting it does not need."""
-    if not has_runnable_layer(model):
-        return {}
-    try:
-        return tensor_shapes(model, samples, device, infer=False)
-    except FloatModelError as error:
-        if not samples.is_synthetic:
-            warn(f"nothing was measured: {error}".replace("the float model", "the model"))
-        return {}
+class _Planning:
+    """`evaluator` is the job's, or if that has no samples one on made-up ones."""
 
+    def __init__(self, job: Job, target: Target, evaluator: Evaluator) -> None:
+        self._job, self._target, self._evaluator = job, target, evaluator
+        self._model, self._options = for_target(job.model, target), job.options
+        self.cached = job.request.cached if job.options.calib is None else None
+        if self.cached:
+            repeat_warnings(self.cached.entry)
 
-def plan_from_model(
-    model: Graph,
-    digest: str,
-    samples: Samples,
-    shapes: Mapping[str, Shape],
-    *,
-    remainder: str,
-    target: Target,
-    cached: CalibrationStats | None,
-    device: str,
-    keep_lone_weights: bool = False,
-) -> tuple[Graph, Planned]:
-    """The twin, and its plan. `shapes` are from `runnable_shapes`.
+    def choose(self) -> Planned:
+        settings, changes = self._job.request.settings, Changes.of(self._options)
+        # Its float layers would become INT8, which is not what --fp8 or --int4 alone asks for.
+        is_as_asked = self._options.format in ("fp8", "int4") and not self._options.include
+        if self.cached and self.cached.entry.plan.groups and not is_as_asked:
+            entry = self.cached.entry
+            planned = self._convert(changes.remainder or entry.plan.remainder, with_rest=True)
+            plan = with_own_weights(planned.graph, entry.plan, planned.plan)
+            plan = checked_against(planned.graph, plan, str(self.cached))
+            planned = replace(planned, plan=plan, stats=entry.stats)
+        else:
+            planned = self._convert(settings.remainder)
+            changes = replace(changes, exclude=settings.exclude)
+            goes_on = not is_as_asked and has_rest(planned.graph, planned.plan, settings)
+            if goes_on and (whole := self._with_the_rest(planned)):
+                return whole
+        if changes.exclude or changes.include:
+            planned = replace(planned, plan=self._amended(planned, changes))
+        return self._measured(planned)
 
-    Real `samples` refit the ranges that have to change. Without them, `cached` statistics do.
-    """
-    _require_fp8(model, target)
-    runs = split_runs(samples).fitted
-    histograms = dict(cached.histograms) if cached else {}
+    def follow(self, stored: Plan) -> Planned:
+        path = self._options.plan
+        assert path is not None
+        is_retrained = stored.model != self._model.source.digest
+        remainder = self._job.request.settings.remainder
+        if is_retrained or stored.groups:
+            remainder = self._options.remainder or stored.remainder
+        planned = self._convert(remainder, with_rest=bool(stored.groups))
+        if is_retrained:
+            plan = carried_over_to_quantized(
+                planned.graph, planned.plan, stored, f"the plan {path}"
+            )
+        else:
+            plan = followed(planned.graph, stored, path, Changes.of(self._options))
+        return self._measured(replace(planned, plan=plan))
 
-    def refit(graph: Graph, grids: Mapping[str, Grid]) -> dict[str, float]:
-        if shapes and not samples.is_synthetic:
-            observed = collect(graph, samples, runs, shapes, Wanted(tensors=list(grids)), device)
-            histograms.update(observed.histograms)
-        return {
-            name: refitted_step(histograms[name], grid.step, grid.reach)
-            for name, grid in grids.items()
-            if name in histograms and histograms[name].largest
-        }
-
-    def repaired(*, may_guess: bool) -> tuple[Graph, Repairs]:
-        graph = model.clone()
-        if remainder != AS_WRITTEN or not target.strongly_typed:
-            widen_floats(graph)
-        return graph, repair(
-            graph, target, refit, may_guess=may_guess, keep_lone_weights=keep_lone_weights
+    def _convert(self, remainder: str, *, with_rest: bool = False) -> Planned:
+        planned = plan_from_model(
+            self._model.standard,
+            self._model.source.digest,
+            self._evaluator,
+            remainder=remainder,
+            target=self._target,
+            cached=self.cached.entry.stats if self.cached else None,
+            keep_lone_weights=with_rest,
         )
+        return replace(planned, plan=with_stamps_of(self._model.source, planned.plan))
 
-    twin, repairs = repaired(may_guess=True)
-    if repairs.guessed_seven_bits:
-        other = repaired(may_guess=False)
-        if shapes and _is_clearly_closer(other[0], twin, model, samples, shapes, device):
-            twin, repairs = other
-        else:
+    def _amended(self, planned: Planned, changes: Changes) -> Plan:
+        """A layer that turns float keeps the float type that it computed in."""
+        plan, result = planned.plan, amended(planned.graph, planned.plan, changes)
+        floated = {
+            name: replace(result.layers[name], float_type=plan.layers[name].float_type)
+            for name in plan.quantized_layers
+            if not result.layers[name].is_quantized
+        }
+        return checked_against(planned.graph, result.with_layers(floated), self._model.source.name)
+
+    def _with_the_rest(self, converted: Planned) -> Planned | None:
+        """None if that cannot be done, and the model's own Q/DQ are all that it gets."""
+        request, share = self._job.request, converted.plan.quantized_share
+        if request.samples is None or request.origin is None or not self._evaluator.shapes:
             warn(
-                "the model looks like a 7-bit fbgemm export, so its activations keep their steps "
-                "and are clipped at 127 of them. Samples in --calib would settle that."
+                f"the model's own Q/DQ cover {share:.0%} of its work. Samples in --calib would "
+                "quantize the rest to INT8."
             )
-    notes = repairs.notes
-    if rewrite_bodies(twin, lambda body: len(repair(body, target, may_guess=False).notes)):
-        notes += ("Q/DQ repaired inside subgraphs",)
-    infer_types(twin)
-    layers = decisions_in(twin, layer_macs(twin, {**static_shapes(twin), **shapes}))
-    if remainder == "fp16":
-        layers = {name: replace(each, float_type="fp16") for name, each in layers.items()}
-    pairs = lift_pairs(twin)
-    if target.takes_quantized_constants:
-        fold_everywhere(twin)  # the pairs that stayed
-
-    stats = CalibrationStats()
-    if remainder == "fp16" or not target.strongly_typed:
-        if cached and cached.peaks:
-            stats = cached
-        elif shapes:
-            stats = observe(twin, samples, range(len(samples)), shapes, device=device)
-        else:
-            stats = stats_from_the_graph_alone(twin)
-    plan = Plan(
-        model=digest,
-        method="model",
-        remainder=remainder,
-        layers=layers,
-        model_pairs=pairs,
-        fp32=_with_their_pairs(twin, stats.fp32),
-    )
-    provenance = Calibration(source=Source.MODEL.value, recovery=notes)
-    return twin, Planned(
-        plan=plan, provenance=provenance, stats=replace(stats, histograms=histograms)
-    )
-
-
-def _require_fp8(model: Graph, target: Target) -> None:
-    """Integer codes can be rewritten for any target, and floating-point ones cannot."""
-    if "float8_e4m3fn" in target.types:
-        return
-    for node in filter(does_work, model.nodes):
-        for name in {other_format(tensor) for tensor in node.inputs[:2]} & {"fp8", "fp4"}:
-            raise InputError(
-                f"layer {node.name!r} is {str(name).upper()}, which {target.title} lacks. Use "
-                "--target trt10, or start from the float model."
-            )
-
-
-def _is_clearly_closer(
-    first: Graph,
-    second: Graph,
-    model: Graph,
-    samples: Samples,
-    shapes: Mapping[str, Shape],
-    device: str,
-) -> bool:
-    """Whether the `first` reading of `model` simulates much closer to it than the `second`."""
-    criteria = Criteria(is_quantized=True, device=device)
-    with Judge(model, samples, judged_runs(samples), shapes, criteria) as judge:
-        figures = []
-        for reading, bits in (first, 8), (second, 7):
-            infer_types(reading)
-            try:
-                figures.append(judge.simulate(reading, f"Trying {bits}-bit ranges").sqnr_db or 0.0)
-            except RunError:
-                return False
-    return figures[0] > figures[1] + _CLEARLY_DB
-
-
-def measure_conversion(
-    model: Graph,
-    twin: Graph,
-    planned: Planned,
-    samples: Samples,
-    shapes: Mapping[str, Shape],
-    goals: Goals,
-    target: Target,
-) -> Planned:
-    """`planned`, with its distance from `model`. Unless the user set a goal, the floor only warns:
-    the model's own quantization is the user's choice."""
-    assert planned.provenance is not None
-    split, notes = split_runs(samples), planned.provenance.recovery
-    with Judge(
-        model, samples, split.judged, shapes, goals.criteria, held_out=split.held_out
-    ) as judge:
-        guard = simulating_guard(twin, judge, goals, target)
+            return None
+        settings = replace(request.settings, remainder=remainder_for(converted.plan))
+        own = self._convert(settings.remainder, with_rest=True)
         try:
-            measured = guard.measure(planned.plan, "Measuring the conversion")
-        except RunError as error:
-            warn(f"the conversion could not be measured: {error}")
+            planned = plan_from_data(
+                own.graph,
+                self._model.source.digest,
+                request.origin,
+                settings,
+                self._evaluator,
+                start=Start(with_rest_open(own.graph, own.plan, settings), Use.EXTEND),
+                target=self._target,
+            )
+        except CheckError as error:
+            if self._evaluator.goals.flags:
+                raise
+            warn(f"the model's float layers stay float, since {error.problem}")
+            return None
+        added = len(set(planned.plan.quantized_layers) - set(own.plan.quantized_layers))
+        planned = replace(planned, plan=replace(planned.plan, made_up=own.plan.made_up))
+        return replace(planned, provenance=_noted(own, f"float layers quantized: {added}"))
+
+    def _measured(self, planned: Planned) -> Planned:
+        """With what a conversion cost, and with FP32 where FP16 does harm."""
+        assert planned.provenance is not None
+        variant, evaluator = Variant(planned.graph, planned.plan, self._target), self._evaluator
+        was_converted = bool(planned.provenance.recovery)
+        if self.cached:
+            measured = Variant(planned.graph, self.cached.entry.plan)
+            self._job.evaluator.recall(self.cached.figures(measured))
+        if evaluator is self._job.evaluator:
+            data = "your samples"
+            if evaluator.accuracy(variant, "Measuring the conversion").sqnr_db is not None:
+                guard = guard_for(variant, evaluator)
+                variant = variant.with_plan(guard.widen(guard.measure(variant.plan)).plan)
+        elif was_converted and not self._job.evaluator.has_figure(variant):
+            data = "synthetic input, so only a rough guide"
+        else:
             return planned
-        if not samples.is_synthetic:
-            measured = guard.widen(measured)
-            measured = guard.hold(measured) if goals.criteria.is_required else measured
-
-    data = "synthetic input, so only a rough guide" if samples.is_synthetic else "your samples"
-    cost = f"the result is {measured.sqnr_db:.1f} dB from the original on {data}"
-    if notes:
-        planned = _noted(planned, cost)
-    if samples.is_synthetic:
-        return planned
-    if measured.low_db < goals.floor_db:
-        warn(f"{cost}. Check it against the float model with `trtq compare`.")
-    accuracy = replace(measured.accuracy, reference="original quantized model")
-    return replace(planned, plan=measured.plan, accuracy=accuracy)
+        sqnr_db = evaluator.accuracy(variant, "Measuring the conversion").sqnr_db
+        planned = replace(planned, plan=variant.plan)
+        if sqnr_db is None or not was_converted:
+            return planned
+        cost = f"the result is {sqnr_db:.1f} dB from the original on {data}"
+        return replace(planned, provenance=_noted(planned, cost))
 
 
-def _noted(planned: Planned, note: str) -> Planned:
+def _noted(planned: Planned, note: str) -> Calibration:
     assert planned.provenance is not None
-    notes = (*planned.provenance.recovery, note)
-    return replace(planned, provenance=replace(planned.provenance, recovery=notes))
-
-
-def _with_their_pairs(twin: Graph, fp32: Mapping[str, str]) -> dict[str, str]:
-    """A layer and the Q/DQ nodes that stayed beside it must have one type, so each FP32 one takes
-    the others along."""
-    found, nodes = dict(fp32), twin.by_name()
-    stack = [nodes[name] for name in found if name in nodes]
-    while stack:
-        node = stack.pop()
-        makers = [maker for tensor in node.inputs for maker in tensor.inputs]
-        neighbours = [maker for maker in makers if is_q(maker) or is_dq(maker)]
-        if is_q(node) or is_dq(node):
-            neighbours += node.outputs[0].outputs
-        for neighbour in neighbours:
-            if neighbour.name not in found:
-                found[neighbour.name] = f"it must have the type of {node.name!r}"
-                stack.append(neighbour)
-    return found
+    return replace(planned.provenance, recovery=(*planned.provenance.recovery, note))

@@ -31,7 +31,8 @@ def plan_from_synthetic(
     warn_if_mixed_blindly(settings)
     plan = draft_plan(graph, digest, stats, decisions, settings)
     return Planned(
-        plan=replace(plan, residuals=tuple(name for name in plan.residuals if name not in unseen)),
+        graph=graph,
+        plan=replace(plan, made_up=True),
         provenance=Calibration(source=Source.SYNTHETIC.value),
         stats=stats,
     )

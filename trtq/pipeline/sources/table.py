@@ -22,6 +22,7 @@ from trtq.ort.survey import tensor_shapes
 from trtq.passes.normalize.load import load_as_is
 from trtq.passes.normalize.name_nodes import name_nodes
 from trtq.pipeline.sources.planned import Planned, Source
+from trtq.plan.moves import following_adds
 from trtq.plan.overrides import allowed_residuals, starting_decisions
 from trtq.plan.placement import quantized_edges, range_source, residual_adds, scale_groups
 from trtq.plan.plan import Plan, ScaleGroup
@@ -69,8 +70,6 @@ def plan_from_table(
     unscaled = {edge.node for edge in edges if edge.tensor not in found}
     for name in unscaled & decisions.keys():
         decisions[name] = decisions[name].in_float(_NO_ENTRY)
-    adds = residual_adds(graph, [name for name in layers if name not in unscaled])
-    adds = tuple(name for name in adds if name not in unscaled)
     plan = Plan(
         model=model.digest,
         method="table",
@@ -80,11 +79,15 @@ def plan_from_table(
             ScaleGroup(group, max(_range(tensors[name], found[name]) for name in group))
             for group in scale_groups(graph, found)
         ),
-        residuals=allowed_residuals(adds, settings.exclude, settings.include),
         fp32=stats.fp32,
     )
-    provenance = Calibration(source=Source.TABLE.value, data=str(table))
-    return Planned(plan=plan, provenance=provenance, stats=replace(stats, histograms={}))
+    adds = allowed_residuals(following_adds(graph, plan), settings.exclude, settings.include)
+    return Planned(
+        graph=graph,
+        plan=plan.with_residuals(adds),
+        provenance=Calibration(source=Source.TABLE.value, data=str(table)),
+        stats=replace(stats, histograms={}),
+    )
 
 
 def table_peaks(table: Path) -> dict[str, float]:

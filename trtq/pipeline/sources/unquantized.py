@@ -6,16 +6,12 @@ from dataclasses import replace
 
 from trtq.accuracy.calibration.observe import observe, stats_from_the_graph_alone
 from trtq.accuracy.calibration.stats import CalibrationStats
-from trtq.accuracy.evaluate.judge import Judge
-from trtq.accuracy.guard.guard import Measured
 from trtq.graph.ir import Graph
 from trtq.ort.blame import FloatModelError
 from trtq.ort.plugins import runnable_part
 from trtq.ort.survey import tensor_shapes
-from trtq.pipeline.sources.guarding import Goals, simulating_guard
 from trtq.plan.placement import default_decisions
 from trtq.plan.plan import Plan
-from trtq.samples.split import judged_runs
 from trtq.samples.store import Samples
 from trtq.targets.formats import INT8
 
@@ -41,12 +37,3 @@ def float_plan(
         decision = default if default.float_type == "fp32" else default.in_float(reason)
         layers[name] = replace(decision, macs=stats.macs.get(name))
     return Plan(model=digest, method="none", remainder=remainder, layers=layers, fp32=stats.fp32)
-
-
-def guard_fp16(graph: Graph, plan: Plan, samples: Samples, goals: Goals) -> Measured:
-    """Measure an FP16 plan, and widen what keeps it from the goals. Nothing was fitted, so any
-    sample can judge it."""
-    shapes = tensor_shapes(graph, samples, goals.criteria.device)
-    with Judge(graph, samples, judged_runs(samples), shapes, goals.criteria) as judge:
-        guard = simulating_guard(graph, judge, goals)
-        return guard.hold(guard.widen(guard.measure(plan)))
