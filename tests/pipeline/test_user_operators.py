@@ -1,5 +1,8 @@
 """Models with an operator that only a TensorRT plugin has."""
 
+import os
+import py_compile
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -102,3 +105,61 @@ def test_with_no_layer_before_it_the_remedy_is_named():
         quantize()
     quantize(custom_ops={"Gain": np.tanh})
     assert len(Result().int8) == 1
+
+
+def write_helper(path, gain):
+    """Of one size and time whatever the gain, with the .pyc of the first one beside it."""
+    is_first = not path.exists()
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"def scale(x):\n    return x * {gain}\n")
+    os.utime(path, (1e9, 1e9))
+    if is_first:
+        py_compile.compile(str(path), invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+
+
+@pytest.mark.parametrize(
+    ("helper", "above", "inside"),
+    [
+        ("kernels.py", "import kernels", "pass"),
+        ("kernels.py", "", "import kernels"),
+        ("lib/kernels.py", "from lib import kernels", "pass"),
+        ("lib/kernels.py", "import sys; sys.path.append('lib'); import kernels", "pass"),
+    ],
+)
+def test_an_edited_helper_counts_in_the_same_process(helper, above, inside):
+    def with_gain(gain):
+        write_helper(Path(helper), gain)
+        return quantize(custom_ops="ops.py")
+
+    with_a_plugin()
+    script = f"{above}\ndef Gain(x, factor):\n    {inside}\n    return kernels.scale(x)\n"
+    Path("ops.py").write_text(script)
+    first, again, changed = with_gain(1), with_gain(1), with_gain(9)
+    assert again.warnings == () and again.calibration.cache_entry == first.calibration.cache_entry
+    assert max(x.clip for x in changed.ranges) > 3 * max(x.clip for x in first.ranges)
+    assert "kernels" not in sys.modules and "lib" not in sys.path
+
+
+def test_if_stale_follows_a_helper_of_the_metric():
+    def build(gain):
+        write_helper(Path("kernels.py"), gain)
+        flags = {"calib": "calib.npz", "metric": "metric.py", "max_drop": 0.1, "if_stale": True}
+        return trtq.build("model.onnx", int8=True, **flags)
+
+    with_a_plugin("Mul")
+    Path("metric.py").write_text(
+        "import kernels\ndef evaluate(run):\n    return kernels.scale(1)\n"
+    )
+    assert build(1).accuracy.metric == 1 and build(1).up_to_date
+    assert build(2).accuracy.metric == 2
+
+
+def test_an_operator_that_changed_since_the_cache_was_filled_is_warned_of():
+    with_a_plugin()
+    Path("ops.py").write_text("from kernels import scale\nGain = lambda x, factor: scale(x)\n")
+    write_helper(Path("kernels.py"), 1)
+    quantize(custom_ops="ops.py")
+    assert quantize(calib=None, custom_ops="ops.py").warnings == ()
+    write_helper(Path("kernels.py"), 9)
+    (warning,) = quantize(calib=None, custom_ops="ops.py").warnings
+    assert "--custom-ops is not the code" in warning

@@ -14,7 +14,7 @@ from trtq.options import DataOptions
 from trtq.ort.runtime import has_operator
 from trtq.ort.supplied import SuppliedOperators, supplying
 from trtq.pipeline.model import blaming_fairly
-from trtq.samples.scripts import importing_beside, load_script
+from trtq.samples.scripts import forget_helpers, importing_beside, load_script
 from trtq.system.progress import collected_warnings
 
 
@@ -23,6 +23,7 @@ def working_on(source: ModelSource, options: DataOptions) -> Iterator[list[str]]
     """Yields the warnings so far."""
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(collected_warnings())
+        stack.callback(forget_helpers)
         libraries: list[Path] = []
         functions: dict[str, Callable[..., Any]] = {}
         for each in options.custom_ops:
