@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -21,7 +22,7 @@ from trtq.graph import protos
 from trtq.graph.constants import LazyConstant
 from trtq.graph.convert import LARGE_ELEMENTS
 from trtq.graph.identity import WeightDigest, content_digest, digest_of_array, digest_of_range
-from trtq.graph.signature import TensorSpec
+from trtq.graph.signature import Array, Feed, TensorSpec
 from trtq.graph.stored_tensors import (
     check_sparse_sizes,
     constant_value,
@@ -34,6 +35,27 @@ from trtq.system.files import as_path
 IN_MEMORY = "the model in memory"
 MAX_NESTING = 24
 MAX_ELEMENTS = 1 << 34
+
+
+@dataclass(frozen=True)
+class FrozenInput:
+    """An input that --freeze removed. Along each axis in `follows`, `value` has a size of 1 and is
+    repeated to the size of another input's axis."""
+
+    spec: TensorSpec
+    value: Array
+    follows: Mapping[int, tuple[str, int]]
+
+    def value_for(self, feed: Feed) -> Array:
+        """At the shape that goes with the other inputs in `feed`."""
+        shape = list(self.value.shape)
+        for axis, (name, other_axis) in self.follows.items():
+            shape[axis] = feed[name].shape[other_axis]
+        return np.array(np.broadcast_to(self.value, shape))
+
+    def __str__(self) -> str:
+        """As the flag takes it."""
+        return f"{self.spec.name}={json.dumps(self.value.tolist())}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +74,8 @@ class ModelSource:
     outputs: tuple[TensorSpec, ...]
     skeleton: onnx.ModelProto
     weights: dict[str, gs.Constant]
-    frozen: tuple[str, ...] = ()  # each --freeze that made it of the user's model
+    frozen: tuple[FrozenInput, ...] = ()
+    unfrozen: ModelSource | None = None  # the user's model, if --freeze made this one of it
 
     @property
     def digests(self) -> tuple[str, str]:

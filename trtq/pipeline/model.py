@@ -42,15 +42,31 @@ def load_model(source: ModelSource, opset: int = WORKING_OPSET) -> Model:
             "the model quantizes its activations at run time, which TensorRT cannot do. It is "
             "treated as a float model with those weights, and calibrated."
         )
+    for frozen in source.frozen:
+        for axis, size in enumerate(frozen.spec.shape or ()):
+            if (
+                isinstance(size, str)
+                and frozen.value.shape[axis] == 1
+                and axis not in frozen.follows
+            ):
+                warn(
+                    f"--freeze fixes axis {axis} of {frozen.spec.name!r} ({frozen.spec}) at a size "
+                    "of 1, since no other input has a dimension of that name. If it should follow "
+                    "another input, export the model with one name for both."
+                )
     return Model(source, graph, is_quantized(graph), was_dynamic)
 
 
 def users_graph(model: Model) -> Graph | None:
-    """The file as it is, to judge by. One that quantizes at run time has noise of its own, which no
-    result could match, so there the normalized model stands in."""
+    """The file as it is, to judge by, with the inputs that --freeze removed. Samples feed those.
+
+    One that quantizes at run time has noise of its own, which no result could match, so there the
+    normalized model stands in.
+    """
+    unfrozen = model.source.unfrozen
     if model.was_dynamic:
-        return None
-    graph = load_as_is(model.source)
+        return load_model(unfrozen).standard if unfrozen else None
+    graph = load_as_is(unfrozen or model.source)
     name_nodes(graph)
     return graph
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from trtq.errors import InputError
 from trtq.graph.signature import Array, Shape, TensorSpec
+from trtq.graph.source import FrozenInput
 from trtq.options import DataOptions, Group, declared, flag_of, is_given
 from trtq.samples import listing, objects
 from trtq.samples.batching import cut_arrays
@@ -36,7 +37,12 @@ _MANY_FEEDS = 10_000
 
 
 def open_samples(
-    source: Any, inputs: Sequence[TensorSpec], options: DataOptions, *, for_pixels: bool = False
+    source: Any,
+    inputs: Sequence[TensorSpec],
+    options: DataOptions,
+    *,
+    frozen: Sequence[FrozenInput] = (),
+    for_pixels: bool = False,
 ) -> Samples:
     """Read `source` once and return its runs. Close the result, or use it in a `with` block.
 
@@ -53,7 +59,7 @@ def open_samples(
     is_path = isinstance(source, (str, os.PathLike))
     description = os.fspath(source) if is_path else objects.describe(source)
     warnings: list[str] = []
-    store = Store(inputs)
+    store = Store(inputs, frozen)
     try:
         found = _resolve(source, description, options.samples, warnings)
         preprocessing = None
@@ -67,6 +73,7 @@ def open_samples(
             raise InputError(
                 f"{description} holds no samples for {describe_inputs(inputs)}. Check what made "
                 "it: a file pattern may have matched nothing, or a generator may be used up."
+                + (" Samples that differ from --freeze are left out." if frozen else "")
             )
         unique, is_stream = dict.fromkeys(warnings), bool(options.feedback)
         return Samples(store, description, preprocessing, unique, in_file_order=is_stream)
@@ -160,7 +167,8 @@ def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings:
     with progress, contextlib.closing(reader.decode_all(paths)) as images:
         for path, pixels in zip(paths, images, strict=True):
             _check_size(store.inputs[0], pixels.shape, reader.batch, 4, str(path))
-            seen.update(store.add([Piece(pixels)], reader.batch, True, str(path))[0])
+            pieces = [Piece(pixels), *(None for _ in store.frozen)]
+            seen.update(*store.add(pieces, reader.batch, True, str(path)).values())
             progress.advance()
     if max(options.mean or (0,)) > 255 * abs(reader.scale) + 1:
         warnings.append(
@@ -176,31 +184,29 @@ def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings:
 
 
 def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list[str]) -> None:
-    inputs, wanted = store.inputs, options.wanted_shapes
-    pictures = {i: _Extremes() for i, spec in enumerate(inputs) if _takes_float_images(spec)}
+    pictures = {spec.name: _Extremes() for spec in store.inputs if _takes_float_images(spec)}
     unused: dict[Any, None] = {}
-    frozen = options.freeze or {}
     for number, (where, item) in enumerate(items, 1):
         if number > MAX_SAMPLES:
             raise too_many(where)
         if number == _MANY_FEEDS and options.samples is None:
             log.warning("%s: still reading. If the data has no end, pass --samples N.", where)
-        feed = objects.as_feed(item, inputs, where)
-        keys = match_names(feed.keys(), inputs, where)
-        unused.update((key, None) for key in feed if key not in (*keys, *frozen))
-        if not _suits_frozen_inputs(feed, frozen, where, warnings):
-            continue
+        feed = objects.as_feed(item, store.inputs, where)
+        frozen = [each for each in store.frozen if each.spec.name in feed]
+        inputs = [*store.inputs, *(each.spec for each in frozen)]
+        keys = match_names(feed.keys(), store.inputs, where) + [each.spec.name for each in frozen]
+        unused.update((key, None) for key in feed if key not in keys)
         columns = [objects.as_column(feed[key], key, where) for key in keys]
         for spec, column in zip(inputs, columns, strict=True):
             check_type(column.dtype, spec, where)
-        cut = cut_arrays(inputs, [column.shape for column in columns], wanted, where)
+        cut = cut_arrays(inputs, [column.shape for column in columns], options.wanted_shapes, where)
         if not cut.count:
             continue
         limit = options.samples or MAX_SAMPLES + 1
         limit += 0 if cut.regroup else -limit % cut.per_run  # a run that stays together
-        count = min(cut.count, limit - store.count)
-        if store.count + count > MAX_SAMPLES:
+        if store.count + min(cut.count, limit - store.count) > MAX_SAMPLES:
             raise too_many(where)
+        count = cut.count if frozen else min(cut.count, limit - store.count)  # some may be left out
         with contextlib.ExitStack() as stack:
             streams = []
             for index, (column, shape) in enumerate(zip(columns, cut.shapes, strict=True)):
@@ -211,37 +217,46 @@ def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list
                 streams.append(itertools.repeat(next(stream), count) if once else stream)
             for row, pieces in enumerate(zip(*streams, strict=True)):
                 place = f"{where}, sample {row}" if cut.count > 1 else where
-                values = store.add(pieces, cut.per_run, cut.regroup, place)
-                for index, extremes in pictures.items():
-                    extremes.update(values[index])
+                sample = {spec.name: piece for spec, piece in zip(inputs, pieces, strict=True)}
+                if not _suits_frozen_inputs(sample, row, frozen, warnings):
+                    continue
+                by_column = [sample.get(spec.name) for spec in store.columns]
+                values = store.add(by_column, cut.per_run, cut.regroup, place)
+                for name, extremes in pictures.items():
+                    extremes.update(values[name])
+                if store.count >= limit:
+                    break
         if store.count >= limit:
             break
     if unused:
         names = ", ".join(map(repr, list(unused)[:5]))
         warnings.append(f"ignored data under {names}: the model has no such input")
-    for index, seen in pictures.items():
+    for name, seen in pictures.items():
         if seen.lowest >= 0 and 100 <= seen.highest <= 255:
             warnings.append(
-                f"the data for input {inputs[index].name!r} runs from {seen.lowest:g} to "
+                f"the data for input {name!r} runs from {seen.lowest:g} to "
                 f"{seen.highest:g}, like raw pixels of 0 to 255. If the model expects normalized "
                 "values, the scales will be wrong: preprocess as you do for inference."
             )
 
 
 def _suits_frozen_inputs(
-    feed: Mapping[Any, Any], frozen: Mapping[str, Any], where: str, warnings: list[str]
+    sample: Mapping[str, Piece], row: int, frozen: Sequence[FrozenInput], warnings: list[str]
 ) -> bool:
     """Data for another value of a frozen input is for a branch that is gone."""
-    for name in frozen.keys() & feed.keys():
-        column = objects.as_column(feed[name], name, where)
-        with contextlib.closing(column.pieces(column.shape, 1)) as pieces:
-            values = next(pieces).array
-        are_equal = np.isclose(values.ravel(), np.resize(frozen[name], values.size))
+    for each in frozen:
+        name, values = each.spec.name, sample[each.spec.name].array
+        wanted = np.roll(each.value, -row * values.size)  # it may hold a whole batch
+        are_equal = np.isclose(values.ravel(), np.resize(wanted, values.size))
+        if are_equal.all():
+            continue
         if not are_equal.any():
             warnings.append(f"samples whose {name!r} is not what --freeze says were left out")
             return False
-        if not are_equal.all():
-            warnings.append(f"some samples have another {name!r} than --freeze, which overrules it")
+        warnings.append(
+            f"in some samples, part of {name!r} is not what --freeze says. The result ignores "
+            "that, which counts as error"
+        )
     return True
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from trtq.errors import InputError
 from trtq.graph.signature import Array, Feed, Shape, TensorSpec
+from trtq.graph.source import FrozenInput
 from trtq.samples.columns import Piece
 from trtq.samples.feedback import Stream
 from trtq.samples.limits import MAX_SAMPLES
@@ -23,12 +24,14 @@ from trtq.samples.storage import Spool, Storage, bytes_of
 from trtq.system.threads import in_order
 
 _HASH_BYTES = 16
+_ABSENT = -1  # the layout of a frozen input that a sample lacks
 
 
 class _Form(NamedTuple):
     """What samples must share to share a run."""
 
-    shapes: tuple[Shape, ...]
+    shapes: tuple[Shape, ...]  # of the model's inputs
+    frozen_shapes: tuple[tuple[str, Shape], ...]  # of the frozen inputs that the sample has
     per_run: int
     regroup: bool
 
@@ -36,8 +39,9 @@ class _Form(NamedTuple):
 class Store:
     """Collects samples as a source gives them. `prepare` turns what is stored into input values."""
 
-    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
-        self.inputs = tuple(inputs)
+    def __init__(self, inputs: Sequence[TensorSpec], frozen: Sequence[FrozenInput] = ()) -> None:
+        self.inputs, self.frozen = tuple(inputs), tuple(frozen)
+        self.columns = (*inputs, *(each.spec for each in frozen))
         self.prepare: Callable[[Array], Array] = lambda array: array
         self.forms: dict[_Form, packed[int]] = {}  # the samples of each form
         self.count = 0
@@ -46,18 +50,22 @@ class Store:
         self._hashes = bytearray()
         self._layouts: list[tuple[Storage, np.dtype[Any], Shape]] = []
         self._layout_numbers: dict[tuple[Storage, np.dtype[Any], Shape], int] = {}
-        self._places = packed("q")  # for each sample and input: the layout's number, the offset
+        self._places = packed("q")  # for each sample and column: the layout's number, the offset
 
-    def add(self, pieces: Sequence[Piece], per_run: int, regroup: bool, where: str) -> list[Array]:
-        """Validate and keep one sample. Returns its arrays as the model will get them."""
+    def add(self, pieces: Sequence[Piece | None], per_run: int, regroup: bool, where: str) -> Feed:
+        """Validate and keep one sample, by column. Returns its arrays as the model gets them."""
         if self.count >= MAX_SAMPLES:
             raise too_many(where)
-        content, values = hashlib.sha256(), []
-        for spec, (array, storage, offset) in zip(self.inputs, pieces, strict=True):
+        content, values = hashlib.sha256(), {}
+        for spec, piece in zip(self.columns, pieces, strict=True):
+            if piece is None:
+                self._places.extend((_ABSENT, 0))
+                continue
+            array, storage, offset = piece
             value = checked_cast(self.prepare(array), spec, where)
             content.update(str(value.shape).encode())
             content.update(bytes_of(value))
-            values.append(value)
+            values[spec.name] = value
             if storage is None:
                 storage, offset = self._spool, self._spool.append(array)
             layout = (storage, array.dtype, array.shape)
@@ -65,7 +73,9 @@ class Store:
                 self._layouts.append(layout)
             self._places.extend((self._layout_numbers[layout], offset))
         self._hashes += content.digest()[:_HASH_BYTES]
-        form = _Form(tuple(value.shape for value in values), per_run, regroup)
+        shapes = {name: value.shape for name, value in values.items()}
+        of_inputs = tuple(shapes.pop(spec.name) for spec in self.inputs)
+        form = _Form(of_inputs, tuple(shapes.items()), per_run, regroup)
         self.forms.setdefault(form, packed("q")).append(self.count)
         self.names.append(where)
         self.count += 1
@@ -74,11 +84,14 @@ class Store:
     def hashes(self) -> Array:
         return np.frombuffer(bytes(self._hashes), f"S{_HASH_BYTES}")
 
+    def has(self, sample: int, column: int) -> bool:
+        return self._places[2 * (sample * len(self.columns) + column)] != _ABSENT
+
     def read(self, sample: int, column: int) -> Array:
-        place = 2 * (sample * len(self.inputs) + column)
+        place = 2 * (sample * len(self.columns) + column)
         storage, dtype, shape = self._layouts[self._places[place]]
         array = storage.read(self._places[place + 1], dtype, shape)
-        return cast(self.prepare(array), self.inputs[column])
+        return cast(self.prepare(array), self.columns[column])
 
     def close(self) -> None:
         self._spool.close()
@@ -97,6 +110,9 @@ class Samples:
     `count` is the number of samples that the source gave, before any batch was filled, and
     `distinct` the number that differ. `digest` identifies the content of all the runs.
     Those of a `stream` are `in_file_order`.
+
+    A run also feeds the user's unfrozen file: it has the samples' own value for each `frozen`
+    input, or else the frozen one.
     """
 
     def __init__(
@@ -111,7 +127,7 @@ class Samples:
         stream: Stream | None = None,
     ) -> None:
         self.inputs, self.is_synthetic, self.stream = store.inputs, is_synthetic, stream
-        self._store = store
+        self._store, self.frozen = store, store.frozen
         self.description = description
         self.preprocessing = preprocessing
         self.warnings = tuple(warnings)
@@ -144,7 +160,7 @@ class Samples:
         if in_file_order:
             self._order = np.argsort([self._members[start] for start in self._starts[:-1]])
         self._keys = unsorted[self._order]
-        signature = str([(spec.name, spec.dtype.name) for spec in store.inputs]).encode()
+        signature = str([(spec.name, spec.dtype.name) for spec in store.columns]).encode()
         signature += str(sorted(stream.pairs.items())).encode() if stream else b""
         self.digest = hashlib.sha256(signature + self._keys.tobytes()).hexdigest()
 
@@ -171,9 +187,13 @@ class Samples:
     def __getitem__(self, index: int) -> Feed:
         members = self._members_of(index)
         feed = {}
-        for column, spec in enumerate(self._store.inputs):
-            parts = [self._store.read(sample, column) for sample in members]
-            feed[spec.name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        for column, spec in enumerate(self._store.columns):
+            if self._store.has(members[0], column):
+                parts = [self._store.read(sample, column) for sample in members]
+                feed[spec.name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        for each in self.frozen:
+            if each.spec.name not in feed:
+                feed[each.spec.name] = each.value_for(feed)
         return feed
 
     def first_of(self, index: int) -> int:
