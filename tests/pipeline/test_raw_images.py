@@ -277,3 +277,50 @@ def test_the_engine_is_verified_timed_and_compared():
     assert (
         trtq.compare("model.onnx", report.output, data="calib.npz", **IMAGENET).accuracy == compared
     )
+
+
+def own_output():
+    """raw.onnx takes BGR pixels, and normalizes them."""
+    classifier()
+    flags = {"raw_images": True, "bgr": True, **IMAGENET}
+    return quantize(output="raw.onnx", calib=photos(), **flags).interface.raw_images[0].formula
+
+
+@pytest.mark.parametrize("calib", [None, "photos", {"x": PIXELS[..., ::-1]}])
+@pytest.mark.parametrize("flags", [{}, {"raw_images": True}, {"raw_images": True, **IMAGENET}])
+def test_its_own_output_keeps_its_formula(calib, flags):
+    formula = own_output()
+    report = trtq.quantize("raw.onnx", "again.onnx", calib=calib, **flags)
+    assert [image.formula for image in report.interface.raw_images] == [formula]
+    assert "UINT8 NHWC, BGR; the model gets (pixel / 255" in format_summary(report)
+    assert onnx.load("again.onnx").metadata_props == onnx.load("raw.onnx").metadata_props
+    assert trtq.compare("model.onnx", "again.onnx", data="photos").accuracy.sqnr_db > 30
+
+
+def test_its_own_output_is_fed_pixels_in_its_own_colours():
+    own_output()
+    trtq.quantize("raw.onnx", "again.onnx")
+    for flags in {}, {"bgr": True, **IMAGENET}:
+        compared = trtq.compare("raw.onnx", "again.onnx", data="photos", **flags)
+        assert compared.preprocessing.startswith("BGR") and "0 to 255" in compared.preprocessing
+
+
+@pytest.mark.parametrize("flags", [{"mean": 0.5}, {"pixel_scale": 1}])
+def test_flags_may_not_contradict_its_own_output(flags):
+    own_output()
+    for command in (
+        lambda: trtq.quantize("raw.onnx", "again.onnx", calib="photos", **flags),
+        lambda: trtq.build("raw.onnx", **flags),
+        lambda: trtq.build("raw.onnx", raw_images=True, **flags),
+        lambda: trtq.compare("raw.onnx", "raw.onnx", data="photos", **flags),
+    ):
+        with pytest.raises(trtq.InputError, match=r"contradicts raw\.onnx"):
+            command()
+
+
+@on("10.16")
+def test_an_engine_of_its_own_output_is_verified_and_compared():
+    own_output()
+    report = trtq.build("raw.onnx", calib="photos")
+    assert report.accuracy.measured_with == "engine" and report.accuracy.sqnr_db > 30
+    assert trtq.compare("model.onnx", report.output, data="photos").accuracy.sqnr_db > 30

@@ -13,6 +13,7 @@ from trtq.graph.signature import TensorSpec
 from trtq.graph.source import ModelSource
 from trtq.options import BuildOptions, DataOptions, QuantizeOptions, given_flags
 from trtq.passes.lower.interface import require_replaceable
+from trtq.pipeline.found_interface import built_in_images
 from trtq.pipeline.model import Model
 from trtq.samples import pixels
 from trtq.samples.feedback import likely_pairs, pair_up
@@ -41,10 +42,10 @@ def asked_interface(
     cached: Cached | None,
 ) -> Interface:
     """`origin` is that of `samples`, or without them that of `cached` if it is used."""
-    source, images = model.source, []
+    source, images = model.source, list(built_in_images(model.source, options))
     fed_back = pair_up(options.feedback, source.inputs, source.outputs)
     fed_back |= origin.feedback if origin else {}
-    if options.raw_images:
+    if options.raw_images and not images:
         specs = {spec.name: spec for spec in source.inputs}
         for image in _images(source, origin, fed_back):
             require_replaceable(model.standard, image)

@@ -1,9 +1,10 @@
-"""For `compare`: the interface that a finished model or engine has beside its original."""
+"""The interface that a finished model or engine has beside its original."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,19 @@ def found_interface(
     return Interface(raw_images=tuple(images), fp16=tuple(dict.fromkeys(fp16)))
 
 
+def built_in_images(source: ModelSource, options: DataOptions) -> tuple[RawImage, ...]:
+    """The inputs of trtq's own output that take pixels already, each with the formula that is
+    inside the model. Refuses flags that contradict it."""
+    as_pixels = {spec.name: spec for spec in source.inputs if spec.dtype == np.uint8}
+    images = []
+    for image in _recorded(source):
+        spec = as_pixels.get(image.name)  # another tool may have changed the model since
+        if spec is not None and len(spec.shape or ()) == len(image.layout):
+            pixels.require_same_formula(options, image.formula, source.name)
+            images.append(replace(image, model_layout=image.layout))
+    return tuple(images)
+
+
 def _takes_pixels(own: TensorSpec, theirs: TensorSpec) -> bool:
     if theirs.dtype != np.uint8:
         return False
@@ -74,4 +88,7 @@ def _recorded(other: ModelSource | Path) -> Sequence[RawImage]:
         data = json.loads(metadata_of(other).get(METADATA_KEY, "[]"))
         return codec.from_data(list[RawImage], data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{other.name}: its metadata {METADATA_KEY} is damaged: {error}") from None
+        raise InputError(
+            f"{other.name}: its metadata {METADATA_KEY} is damaged: {error}. Write it again from "
+            "the original model."
+        ) from None

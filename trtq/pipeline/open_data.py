@@ -1,8 +1,11 @@
-"""How a model is used beyond its file: inputs that are frozen, and outputs that are fed back."""
+"""Samples as the model is used: with inputs that are frozen, and outputs that are fed back."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +17,31 @@ from trtq.options import DataOptions
 from trtq.ort.blame import blaming_the_model
 from trtq.ort.plugins import ending_at, past_plugins
 from trtq.ort.session import Session
+from trtq.pipeline.found_interface import built_in_images
 from trtq.pipeline.model import Model
+from trtq.samples import profile
 from trtq.samples.feedback import as_flags, likely_pairs, pair_up
+from trtq.samples.loading import open_samples
 from trtq.samples.store import Samples
 from trtq.system.progress import warn
+
+
+@contextlib.contextmanager
+def open_data(
+    data: object, model: Model, options: DataOptions, *, for_pixels: bool = False
+) -> Iterator[Samples]:
+    source = model.source
+    reading = profile.for_reading(options, source.inputs)
+    for image in built_in_images(source, options):  # only the order of colours is left to do
+        reading = replace(reading, pixel_scale=None, mean=None, std=None, bgr=image.formula.bgr)
+        for_pixels = True
+    with open_samples(
+        data, source.inputs, reading, frozen=source.frozen, for_pixels=for_pixels
+    ) as given:
+        for warning in given.warnings:
+            warn(warning)
+        with as_used(model, given, options) as samples:
+            yield samples
 
 
 def as_used(model: Model, samples: Samples, options: DataOptions) -> Samples:

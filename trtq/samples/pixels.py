@@ -78,7 +78,7 @@ def require_same_formula(options: DataOptions, known: PixelFormula, owner: str) 
             order = "BGR" if known.bgr else "RGB"
             raise InputError(
                 f"{flag_of(name)} contradicts {owner}, which was made for {order} and {known}. "
-                "Drop the flag, or calibrate again with it."
+                "Drop the flag, or calibrate the original model again with it."
             )
 
 
@@ -104,6 +104,8 @@ def with_formula(image: RawImage, formula: PixelFormula, spec: TensorSpec) -> Ra
 
 def to_pixels(values: Array, image: RawImage) -> Array:
     """The nearest UINT8 pixels to what the model is fed."""
+    if values.dtype == np.uint8:  # any formula is inside the model
+        return np.ascontiguousarray(values.transpose(image.axes_from_model))
     return np.ascontiguousarray(np.rint(_levels(values, image)).clip(0, 255), np.uint8)
 
 

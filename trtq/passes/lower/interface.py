@@ -41,7 +41,7 @@ def with_interface(graph: Graph, interface: Interface) -> Graph:
             _narrow_input(result, tensor)
     for image in interface.raw_images:
         _take_pixels(result, image)
-    if interface.raw_images:
+    if interface.raw_images and not _is_recorded(graph, interface):
         _record(result, interface)
     return result.tidy()
 
@@ -94,7 +94,7 @@ def _narrow_output(graph: Graph, tensor: gs.Variable) -> None:
 
 def _take_pixels(graph: Graph, image: RawImage) -> None:
     old = graph.all_tensors()[image.name]
-    if _has_type(old, np.dtype(np.uint8)) and not image.is_transposed:
+    if _takes_as_it_is(old, image):
         return
     require_replaceable(graph, image)
     pixels = gs.Variable(old.name, np.dtype(np.uint8), image.pixel_shape(old.shape))
@@ -138,6 +138,17 @@ def apply_constant(graph: Graph, op: str, tensor: gs.Tensor, values: Any, stem: 
     """In FP32. Several `values` go along the last axis."""
     constant = graph.constant(f"{stem}/operand", np.atleast_1d(values), _SINGLE)
     return graph.add(op, [tensor, constant], stem, _SINGLE)
+
+
+def _is_recorded(graph: Graph, interface: Interface) -> bool:
+    """Whether trtq gave `graph` these inputs in an earlier run."""
+    inputs = {tensor.name: tensor for tensor in graph.inputs}
+    has_entry = any(each.key == METADATA_KEY for each in graph.header.metadata_props)
+    return has_entry and all(_takes_as_it_is(inputs[x.name], x) for x in interface.raw_images)
+
+
+def _takes_as_it_is(tensor: gs.Tensor, image: RawImage) -> bool:
+    return _has_type(tensor, np.dtype(np.uint8)) and not image.is_transposed
 
 
 def _record(graph: Graph, interface: Interface) -> None:
