@@ -14,11 +14,12 @@ import onnx
 import pytest
 
 import trtq
+from trtq.accuracy.evaluate.variant import numerics
 from trtq.commands.cache import run_cache_list, run_cache_prune, run_cache_use
 from trtq.graph.source import open_model
 from trtq.store.cache import read_entry
 from trtq.store.current_entry import find_current, keep_entry
-from trtq.store.plan_file import read_plan, same_numerics
+from trtq.store.plan_file import read_plan
 from trtq.system.progress import collected_warnings
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -278,4 +279,4 @@ def test_stored_files_that_hold_a_content_digest_serve_another_export():
     assert current(cache_dir=folder) == ("good", [])
     assert [each.data for each in run_cache_list("net.onnx", folder)] == ["good", "trial"]
     plan = read_plan(folder / "branched.plan.json", source.digest, source.content_digest)
-    assert plan.model == source.digest and same_numerics(plan, ENTRY.plan)
+    assert plan.model == source.digest and numerics(plan) == numerics(ENTRY.plan)

@@ -31,8 +31,8 @@ from trtq.pipeline import result_warnings
 from trtq.pipeline.found_interface import found_interface
 from trtq.pipeline.job import criteria_for
 from trtq.pipeline.model import Model, load_model
-from trtq.pipeline.open_data import advice_on_use
-from trtq.pipeline.request import kind_of_calib, open_data, open_source
+from trtq.pipeline.open_data import advice_on_use, open_data
+from trtq.pipeline.request import kind_of_calib, open_source
 from trtq.pipeline.sources.planned import Source
 from trtq.pipeline.user_operators import working_on
 from trtq.results import FLOAT_PRECISIONS, Accuracy, Comparison, Layer

@@ -51,6 +51,10 @@ def _needs_no_plan(building: Building, stored: Report, entry: Path | None) -> bo
     options = building.job.options
     if options.save_onnx or options.save_plan or _lacks_its_measurement(building, stored):
         return False
+    if options.calib is not None and (
+        options.custom_ops or callable(options.metric) or isinstance(options.metric, Path)
+    ):
+        return False  # the user's code may have changed in ways that no digest shows
     now = building.fingerprint | {"cache": staleness.entry_digest(entry)}
     return all(stored.fingerprint.get(key) == value for key, value in now.items())
 

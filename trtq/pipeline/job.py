@@ -88,7 +88,8 @@ def _with_criteria(goals: Goals, model: Model, options: QuantizeOptions) -> Goal
     if options.metric is None or isinstance(options.metric, str):
         return replace(goals, criteria=replace(criteria, task=options.metric))
     models = [criteria.original or model.standard, model.standard]
-    metric = load_metric(options.metric, models, model.is_quantized, options.device)
+    frozen = model.source.frozen
+    metric = load_metric(options.metric, models, frozen, model.is_quantized, options.device)
     if isinstance(metric, UserMetric):
         return replace(goals, criteria=criteria, metric=metric)
     return replace(goals, criteria=replace(criteria, task=metric))

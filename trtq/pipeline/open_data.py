@@ -62,22 +62,22 @@ def as_used(model: Model, samples: Samples, options: DataOptions) -> Samples:
 
 
 def advice_on_use(model: Model, samples: Samples, options: DataOptions) -> list[str]:
-    """Warn of the flags that seem to be missing, and return those warnings."""
-    advice = [
-        f"input {name!r} is {value} in every sample. If it always is, --freeze {name}={value} "
-        "removes it, and any branch that it rules out."
-        for name, value in _constant_inputs(samples).items()
-    ]
-    pairs = {} if options.feedback else likely_pairs(model.source.inputs, model.source.outputs)
-    if pairs:
-        output, name = next(iter(pairs.items()))
-        advice.append(
-            f"output {output!r} looks like the next value of input {name!r}. If it is fed back, "
-            f"errors add up, which this figure leaves out: add {as_flags(pairs)}"
+    """Warn of the flags that seem to be missing. Returns those warnings that quote no sample."""
+    for name, value in _constant_inputs(samples).items():
+        warn(
+            f"input {name!r} is {value} in every sample. If it always is, --freeze {name}={value} "
+            "removes it, and any branch that it rules out."
         )
-    for warning in advice:
-        warn(warning)
-    return advice
+    pairs = {} if options.feedback else likely_pairs(model.source.inputs, model.source.outputs)
+    if not pairs:
+        return []
+    output, name = next(iter(pairs.items()))
+    advice = (
+        f"output {output!r} looks like the next value of input {name!r}. If it is fed back, "
+        f"errors add up, which this figure leaves out: add {as_flags(pairs)}"
+    )
+    warn(advice)
+    return [advice]
 
 
 def _constant_inputs(samples: Samples) -> dict[str, str]:

@@ -34,7 +34,7 @@ def data_files(data: object, outputs: Sequence[Path], limit: int | None) -> list
     with contextlib.suppress(InputError):  # reading the samples will say what is wrong with them
         if os.path.isdir(path):
             found += [each for each in outputs if _would_be_a_sample(each, path)]
-            found += listing.files_in_folder(path, []) if could_clash else []
+            found += listing.files_in_folder(path, quiet=True) if could_clash else []
         elif could_clash and path.suffix.lower() in _LIST_SUFFIXES:
             text = read_text(path)
             found += listing.files_in_list(path, text, limit)

@@ -50,11 +50,10 @@ def make_plan(job: Job, target: Target) -> Planned:
     if options.plan is not None:
         graph, has_samples = None if model.is_quantized else job.graph, bool(job.request.samples)
         stored = open_plan(options.plan, model.source, graph, has_samples=has_samples)
+    if not model.is_quantized:
+        return _plan_float(job, stored)
     with recorded_warnings() as warnings:
-        if model.is_quantized:
-            planned = plan_quantized(job, target, stored)
-        else:
-            planned = _plan_float(job, stored)
+        planned = plan_quantized(job, target, stored)
     return replace(planned, warnings=tuple(warnings))
 
 
@@ -80,9 +79,11 @@ def _plan_float(job: Job, stored: Plan | None) -> Planned:
     if request.samples is not None and request.origin is not None:
         require_runnable(graph)
         origin, cached = request.origin, request.cached
-        return plan_from_data(
-            graph, digest, origin, settings, job.evaluator, cached=cached, start=start
-        )
+        with recorded_warnings() as warnings:
+            planned = plan_from_data(
+                graph, digest, origin, settings, job.evaluator, cached=cached, start=start
+            )
+        return replace(planned, warnings=tuple(warnings))
     if known is not None:
         repeat_warnings(known.entry)
         return plan_from_cache(graph, known, changes, job.evaluator)

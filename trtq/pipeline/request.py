@@ -20,7 +20,7 @@ from trtq.ort.runtime import require_device
 from trtq.passes.normalize.freeze import freeze
 from trtq.pipeline.asked_interface import asked_interface, check_interface_flags
 from trtq.pipeline.model import Model
-from trtq.pipeline.open_data import advice_on_use, as_used
+from trtq.pipeline.open_data import advice_on_use, open_data
 from trtq.pipeline.output_paths import data_files, paths_among
 from trtq.pipeline.profiles import choose_profiles
 from trtq.pipeline.sources.planned import Source
@@ -31,7 +31,6 @@ from trtq.plan.settings import UNQUANTIZED, PlanSettings, resolve_settings
 from trtq.plan.size_inputs import decides_a_shape
 from trtq.samples import profile
 from trtq.samples.feedback import pair_up
-from trtq.samples.loading import open_samples
 from trtq.samples.pixel_shapes import in_model_layout
 from trtq.samples.pixels import stated_formula
 from trtq.samples.store import Samples
@@ -83,19 +82,6 @@ def kind_of_calib(calib: object) -> Source | None:
         return Source.SYNTHETIC
     is_path = isinstance(calib, (str, os.PathLike))
     return Source.TABLE if is_path and is_table(calib) else Source.DATA  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def open_data(
-    data: object, model: Model, options: DataOptions, *, for_pixels: bool = False
-) -> Iterator[Samples]:
-    inputs = model.source.inputs
-    reading = profile.for_reading(options, inputs)
-    with open_samples(data, inputs, reading, for_pixels=for_pixels) as given:
-        for warning in given.warnings:
-            warn(warning)
-        with as_used(model, given, options) as samples:
-            yield samples
 
 
 @contextlib.contextmanager

@@ -87,7 +87,11 @@ def resolve_settings(
         given["custom_ops"] = tuple(map(code_digest, options.custom_ops))
     if not calibrates:
         given.pop("fast", None)
-        given.pop("custom_ops", None)
+        if given.pop("custom_ops", defaults.custom_ops) != defaults.custom_ops != ():
+            raise InputError(
+                "--custom-ops is not the code that the cache entry was calibrated with, so its "
+                "scales may not hold. Pass --calib to calibrate again."
+            )
     elif os.environ.get(DISABLE_VARIABLE):
         given["disabled"] = tuple(sorted(os.environ[DISABLE_VARIABLE].split(",")))
     return replace(defaults, **given)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trtq.errors import InputError
 from trtq.samples.text import numbered_lines, read_error
+from trtq.system.progress import warn
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 IMAGE_SUFFIXES = (
@@ -36,7 +37,7 @@ def require_reachable(path: Path) -> None:
         return
 
 
-def files_in_folder(folder: Path, warnings: list[str]) -> list[Path]:
+def files_in_folder(folder: Path, *, quiet: bool = False) -> list[Path]:
     """The images or the arrays under `folder`, whichever there are more of."""
     found = list(_walk(folder, set()))
     images, arrays = list(filter(is_image_file, found)), list(filter(is_array_file, found))
@@ -51,12 +52,12 @@ def files_in_folder(folder: Path, warnings: list[str]) -> list[Path]:
             "Separate them, or name the samples in a .txt list."
         )
     chosen = max(images, arrays, key=len)
-    if stray := sorted(set(found) - set(chosen)):
+    if not quiet and (stray := sorted(set(found) - set(chosen))):
         names = ", ".join(path.name for path in stray[:3])
         if len(stray) > 3:
             names += ", ..."
         kind = "images" if chosen is images else "arrays"
-        warnings.append(f"skipped {len(stray)} file(s) in {folder} that are not {kind}: {names}")
+        warn(f"skipped {len(stray)} file(s) in {folder} that are not {kind}: {names}")
     return chosen
 
 

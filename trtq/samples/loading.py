@@ -26,7 +26,7 @@ from trtq.samples.matching import check_type, describe_inputs, is_float, is_numb
 from trtq.samples.pixels import FORMULA_OPTIONS
 from trtq.samples.store import Samples, Store, too_many
 from trtq.samples.text import read_error, read_text, starts_like_a_table
-from trtq.system.progress import Progress
+from trtq.system.progress import Progress, warn
 
 __all__ = ["Samples", "open_samples"]
 
@@ -61,7 +61,7 @@ def open_samples(
     warnings: list[str] = []
     store = Store(inputs, frozen)
     try:
-        found = _resolve(source, description, options.samples, warnings)
+        found = _resolve(source, description, options.samples)
         preprocessing = None
         if isinstance(found, list):
             preprocessing = _add_images(found[: options.samples], store, options, warnings)
@@ -82,9 +82,7 @@ def open_samples(
         raise
 
 
-def _resolve(
-    source: Any, label: str, limit: int | None, warnings: list[str]
-) -> list[Path] | _Items:
+def _resolve(source: Any, label: str, limit: int | None) -> list[Path] | _Items:
     """The image files that `source` stands for, or else its feeds."""
     paths = (str, os.PathLike)
     if isinstance(source, (list, tuple)) and source and all(isinstance(x, paths) for x in source):
@@ -93,7 +91,7 @@ def _resolve(
         return objects.items_of(source, label)
     path = Path(source)
     if label and os.path.isdir(path):
-        return _from_files(listing.files_in_folder(path, warnings), label)
+        return _from_files(listing.files_in_folder(path), label)
     start = _first_bytes(path, label)
     suffix = path.suffix.lower()
     if listing.is_array_file(path) or start.startswith((NPY_MAGIC, b"PK\x03\x04")):
@@ -177,8 +175,9 @@ def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings:
         )
     if reader.float_images and options.pixel_scale is None and reader.scale != 1:
         warnings.append(
-            f"{min(reader.float_images)} holds floats, which were divided by 255 as 8-bit pixels "
-            "are. If they are scaled already, add --pixel-scale 1; if not, --pixel-scale 1/255."
+            f"{len(reader.float_images)} image(s) hold floats, which were divided by 255 as 8-bit "
+            "pixels are. If they are scaled already, add --pixel-scale 1; if not, "
+            "--pixel-scale 1/255."
         )
     return reader.describe(seen.lowest, seen.highest)
 
@@ -230,7 +229,7 @@ def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list
             break
     if unused:
         names = ", ".join(map(repr, list(unused)[:5]))
-        warnings.append(f"ignored data under {names}: the model has no such input")
+        warn(f"ignored data under {names}: the model has no such input")
     for name, seen in pictures.items():
         if seen.lowest >= 0 and 100 <= seen.highest <= 255:
             warnings.append(

@@ -109,6 +109,7 @@ class Samples:
 
     `count` is the number of samples that the source gave, before any batch was filled, and
     `distinct` the number that differ. `digest` identifies the content of all the runs.
+    `warnings` name no file and quote no sample, so a cache entry can repeat them.
     Those of a `stream` are `in_file_order`.
 
     A run also feeds the user's unfrozen file: it has the samples' own value for each `frozen`

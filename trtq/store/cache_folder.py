@@ -22,7 +22,7 @@ from pathlib import Path
 
 from trtq.errors import InputError
 from trtq.graph.source import ModelSource
-from trtq.store.cache import Entry, EntryFault, UnusableEntry, read_entry
+from trtq.store.cache import Entry, EntryFault, UnusableEntry, joined, read_entry
 from trtq.system import files
 
 _ENTRY, _REPLACED, _ALIAS = ".json.gz", ".replaced", ".alias"
@@ -55,6 +55,8 @@ class EntryFile:
                 raise UnusableEntry(
                     self.path, EntryFault.DAMAGED, f"{name!r} has impossible shapes"
                 )
+        if any(each.follows for each in source.frozen):  # format 2 measured those at a size of 1
+            entry = joined([replace(part, placements=()) for part in entry.parts])
         return entry.for_model(source.digest)
 
 

@@ -26,6 +26,7 @@ from trtq.store.cache import (
     joined,
 )
 from trtq.store.cache_folder import EntryFile
+from trtq.store.privacy import shareable, with_shareable_sample
 from trtq.system import files
 from trtq.system.progress import warn
 from trtq.targets.formats import FORMATS
@@ -119,7 +120,8 @@ def keep_entry(source: ModelSource, cache_dir: Path | None, entry: Entry) -> Pat
             earlier += read_state(folder, source).current
     with cache_folder.changing(first):  # so that runs in two formats both end up in the entry
         before = state_of(cache_folder.entry_files(first, source), source).current
-        entry = _with_other_formats(entry, [*before, *earlier]).for_model(source.content_digest)
+        entry = _with_other_formats(entry, [*before, *earlier])
+        entry = joined(list(map(_shareable, entry.parts))).for_model(source.content_digest)
         content = encode_entry(entry)
         path, found = _store(first, source, entry, content, before)
     replaced = {each.file.id: (each, [first]) for each in found}
@@ -160,6 +162,13 @@ def _with_other_formats(entry: Entry, current: Sequence[OpenedEntry]) -> Entry:
     parts, is_float = {entry.settings.full_format: entry}, entry.settings.format == UNQUANTIZED
     for part in (part for each in current[:1] for part in each.entry.parts):
         is_same_data = part.origin.digest == entry.origin.digest
+        if is_same_data:  # an earlier release kept more of it
+            part = replace(
+                part,
+                origin=replace(
+                    part.origin, values=entry.origin.values, warnings=entry.origin.warnings
+                ),
+            )
         if (is_same_data or is_float) and not is_newer(part.trtq_version):
             parts.setdefault(part.settings.full_format, part)
 
@@ -168,6 +177,16 @@ def _with_other_formats(entry: Entry, current: Sequence[OpenedEntry]) -> Entry:
         return part.settings.format == UNQUANTIZED, order, part.settings.full_format
 
     return joined(sorted(parts.values(), key=place))
+
+
+def _shareable(part: Entry) -> Entry:
+    figures = {
+        key: replace(each, accuracy=with_shareable_sample(each.accuracy))
+        for key, each in part.figures.items()
+    }
+    placements = [replace(x, accuracy=with_shareable_sample(x.accuracy)) for x in part.placements]
+    origin = replace(part.origin, description=shareable(part.origin.description))
+    return replace(part, origin=origin, figures=figures, placements=tuple(placements))
 
 
 def _store(

@@ -10,12 +10,13 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtq.results import Accuracy, Fallback, Tuning
 from trtq.store import codec
 from trtq.store.fallback_file import BuildKey
+from trtq.store.privacy import with_shareable_sample
 from trtq.system import files
 from trtq.system.progress import log, warn
 
@@ -61,6 +62,7 @@ def write_tuning(folder: Path, stored: StoredTuning) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise files.write_error(path.parent, error) from None
+    stored = replace(stored, accuracy=with_shareable_sample(stored.accuracy))
     files.write_whole(path, json.dumps(codec.to_data(stored), indent=2) + "\n")
     return path
 

@@ -64,6 +64,8 @@ def _nearest_pixels(graph: Graph, fed: gs.Variable, image: RawImage) -> gs.Varia
     stem, formula = f"{image.name}/pixels", image.formula
     values = graph.add("Cast", [fed], stem, np.float32, to=TensorProto.FLOAT)
     values = graph.add("Transpose", [values], stem, np.float32, perm=image.axes_from_model)
+    if fed.dtype == np.uint8:  # any formula is inside the model
+        return values
     values = apply_constant(graph, "Mul", values, formula.std, stem)
     values = apply_constant(graph, "Add", values, formula.mean, stem)
     values = apply_constant(graph, "Div", values, formula.pixel_scale, stem)

@@ -22,7 +22,7 @@ def streamed_samples(samples: Samples, reference: Runner, pairs: Mapping[str, st
     begins a new stream. A sample also keeps a state whose shape is not the one fed back.
     """
     are_blank = [not any(feed[name].any() for name in pairs.values()) for feed in samples]
-    store, fed = Store(samples.inputs), []
+    store, fed = Store(samples.inputs, samples.frozen), []
     state: Feed = {}
     try:
         for run, feed in enumerate(track(samples, "Streaming the samples", len(samples))):
@@ -32,7 +32,7 @@ def streamed_samples(samples: Samples, reference: Runner, pairs: Mapping[str, st
             feed = _with_state(feed, state)
             fed.append(frozenset(state))
             name = samples.names_in(run)[0] or ""
-            store.add([Piece(feed[spec.name]) for spec in samples.inputs], 1, False, name)
+            store.add([Piece(feed[spec.name]) for spec in store.columns], 1, False, name)
             with blaming_the_model(feed):
                 outputs = reference(feed)
             state = {name: outputs[output] for output, name in pairs.items()}

@@ -20,6 +20,7 @@ from trtq.accuracy.tasks.agreement import UserAgreement
 from trtq.errors import InputError, TrtqError
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Feed
+from trtq.graph.source import FrozenInput
 from trtq.ort.runtime import RunError
 from trtq.ort.session import Runner, Session
 from trtq.samples.scripts import load_function
@@ -29,7 +30,11 @@ _WORST_SCORE = float(np.finfo(np.float32).min)
 
 
 def load_metric(
-    metric: Path | Callable[..., float], models: Sequence[Graph], is_quantized: bool, device: str
+    metric: Path | Callable[..., float],
+    models: Sequence[Graph],
+    frozen: Sequence[FrozenInput],
+    is_quantized: bool,
+    device: str,
 ) -> UserMetric | UserAgreement:
     """`models` are the user's own and its normalized copy. The first to load is the reference."""
     label = str(metric) if isinstance(metric, Path) else "the metric"
@@ -39,7 +44,7 @@ def load_metric(
     else:
         function, compares = metric, not _accepts(metric, 1) and _accepts(metric, 2)
     if not compares:
-        return UserMetric(function, label, models, is_quantized, device)
+        return UserMetric(function, label, models, frozen, is_quantized, device)
 
     def agreement(want: Feed, got: Feed) -> float:
         with _blaming(label, "agreement(want, got)"):
@@ -57,11 +62,13 @@ class UserMetric:
         evaluate: Callable[..., float],
         label: str,
         models: Sequence[Graph],
+        frozen: Sequence[FrozenInput],
         is_quantized: bool,
         device: str,
     ) -> None:
         self._evaluate, self._label, self._device = evaluate, label, device
         self._inputs = list(models[0].inputs)
+        self._frozen = {each.spec.name: each for each in frozen}
         open_session = simulation if is_quantized else Session
         try:
             session = open_session(models[0].clone(), device)
@@ -83,10 +90,13 @@ class UserMetric:
         log.info("Running %s", self._label)
 
         def run(feed: Mapping[str, Any]) -> Feed:
+            given = {
+                t.name: np.asarray(feed[t.name], t.dtype) for t in self._inputs if t.name in feed
+            }
             for tensor in self._inputs:
-                if tensor.name not in feed:
+                if tensor.name not in given and tensor.name not in self._frozen:
                     raise InputError(f"run(feed) needs the input {tensor.name!r}.")
-            return session({t.name: np.asarray(feed[t.name], t.dtype) for t in self._inputs})
+            return session({name: x.value_for(given) for name, x in self._frozen.items()} | given)
 
         with _blaming(self._label, "evaluate(run)"):
             return float(self._evaluate(run))

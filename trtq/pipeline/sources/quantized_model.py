@@ -98,7 +98,7 @@ class _Planning:
         planned = self._convert(remainder, with_rest=bool(stored.groups))
         if is_retrained:
             plan = carried_over_to_quantized(
-                planned.graph, planned.plan, stored, f"the plan {path}"
+                planned.graph, planned.plan, stored, f"the plan {path.name}"
             )
         else:
             plan = followed(planned.graph, stored, path, Changes.of(self._options))
