@@ -251,3 +251,14 @@ class Result:
         typed = onnx.shape_inference.infer_shapes(self.model).graph
         kinds = {v.name: v.type.tensor_type.elem_type for v in (*typed.value_info, *typed.output)}
         return helper.tensor_dtype_to_np_dtype(kinds[self.nodes[node].output[0]])
+
+
+def loud_upsampler(runs=8, loudness=60):
+    """One channel of `up` is far louder than the rest, which a norm then evens out. So one scale
+    for its whole weight ruins the result."""
+    net = Net(runs=runs, spread=1)
+    weight = net.weight(16, 16, 2, 2, axis=1)
+    weight[:, 0] *= loudness
+    x = net.block(net.block(net.input(), name="first"), name="second")
+    x = net.op("ConvTranspose", x, weight, name="up", kernel_shape=[2, 2], strides=[2, 2])
+    return net.save(net.op("InstanceNormalization", x, np.ones(16), np.zeros(16)))

@@ -102,3 +102,8 @@ def test_everything_public_is_documented():
     assert [
         name for name in names if f"`{name}" not in manual and f"trtq.{name}" not in manual
     ] == []
+
+
+def test_only_the_evaluator_and_compare_open_a_judge():
+    users = {path.name for path in ROOT.rglob("*.py") if " Judge(" in path.read_text()}
+    assert users == {"evaluator.py", "compare.py"}

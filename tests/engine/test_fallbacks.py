@@ -83,8 +83,11 @@ def test_each_layer_that_is_named_goes_to_float_and_the_result_is_measured():
     assert len(quantize(calib=None).layers) == len(Result().int8) == 3  # the cache is as it was
 
     from_cache, builds = build("layer first,layer third", calib=None)
-    assert (from_cache.accuracy.sqnr_db, builds) == (None, 1)
-    assert any("is not of the model with first, third in float" in w for w in from_cache.warnings)
+    assert (from_cache.accuracy.sqnr_db, builds) == (report.accuracy.sqnr_db, 1)
+    quantize(min_sqnr=16)  # another entry, which has not seen the fallback
+    unmeasured, _ = build("layer first,layer third", calib=None)
+    assert unmeasured.accuracy.sqnr_db is None
+    assert any("no figure for this very model" in each for each in unmeasured.warnings)
 
 
 @on("10.16")

@@ -155,18 +155,17 @@ def test_a_fallback_that_was_edited_in_is_not_followed():
     assert "not the one" in build(int8=False, save_onnx="s.onnx").stale
 
 
-def test_an_engine_of_the_first_release_gets_its_side_outputs_unless_its_plan_differs():
+def test_a_guarded_fp16_engine_is_rebuilt_from_the_cache_and_never_from_a_guess():
     small_cnn()
-    build(calib="calib.npz")
-    stored = json.loads(Path("m.engine.json").read_text())
-    for key in ("build", "request", "cache"):
-        del stored["fingerprint"][key]
-    Path("m.engine.json").write_text(json.dumps(stored))
-    assert build(calib="calib.npz").up_to_date
-    assert build(**SIDE).up_to_date and Path("s.onnx").exists()
-    stored["ranges"][0]["clip"] *= 2
-    Path("m.engine.json").write_text(json.dumps(stored))
-    assert build(**SIDE).stale == "the plan changed"
+    options = {"fp16": True, "if_stale": True}
+    first = trtq.build("model.onnx", "m.engine", calib="calib.npz", **options)
+    again = trtq.build("model.onnx", "m.engine", workspace=64, **options)
+    assert again.stale and again.accuracy.sqnr_db == first.accuracy.sqnr_db
+    shutil.rmtree("calib_cache")
+    engine = Path("m.engine").read_bytes()
+    with pytest.raises(trtq.InputError, match="no FP16 result"):
+        trtq.build("model.onnx", "m.engine", **options)
+    assert Path("m.engine").read_bytes() == engine
 
 
 @on("10.16")

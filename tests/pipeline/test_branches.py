@@ -127,7 +127,7 @@ def test_a_branch_that_no_sample_takes_stays_fp32_and_is_named():
     data = dict(np.load("calib.npz")) | {"flag": np.zeros(32, bool)}
     assert worst_sqnr(data=data) > 30
     built = trtq.build("model.onnx", int8=True)
-    assert set(built.warnings) == set(report.warnings)
+    assert set(built.warnings) == {each for each in report.warnings if "--freeze" not in each}
     assert built.engine.int8_mac_share == report.planned_mac_share == 1
 
 

@@ -85,6 +85,8 @@ def test_rounding_that_the_figure_has_not_seen_is_measured():
     assert report.accuracy.sqnr_db < plain.accuracy.sqnr_db - 6
     assert report.accuracy.sqnr_db == pytest.approx(true_sqnr(), abs=1)
     assert quantize(calib=None).accuracy.sqnr_db == plain.accuracy.sqnr_db
+    assert quantize(calib=None, io="fp16").accuracy.sqnr_db == report.accuracy.sqnr_db
+    quantize(min_sqnr=16)  # another entry, which has not seen that interface
     cached = quantize(calib=None, io="fp16")
     assert cached.accuracy.sqnr_db is None and "Pass --calib to measure" in cached.warnings[0]
     with pytest.raises(trtq.CheckError, match="with FP16 inputs and outputs"):

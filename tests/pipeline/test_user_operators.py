@@ -154,12 +154,12 @@ def test_if_stale_follows_a_helper_of_the_metric():
     assert build(2).accuracy.metric == 2
 
 
-def test_an_operator_that_changed_since_the_cache_was_filled_is_warned_of():
+def test_an_operator_that_changed_since_the_cache_was_filled_is_refused():
     with_a_plugin()
     Path("ops.py").write_text("from kernels import scale\nGain = lambda x, factor: scale(x)\n")
     write_helper(Path("kernels.py"), 1)
     quantize(custom_ops="ops.py")
     assert quantize(calib=None, custom_ops="ops.py").warnings == ()
     write_helper(Path("kernels.py"), 9)
-    (warning,) = quantize(calib=None, custom_ops="ops.py").warnings
-    assert "--custom-ops is not the code" in warning
+    with pytest.raises(trtq.InputError, match="--custom-ops is not the code"):
+        quantize(calib=None, custom_ops="ops.py")

@@ -10,6 +10,7 @@ from tests.plan.test_planning import planned
 from trtq.graph.source import open_model
 from trtq.pipeline.model import float_graph, load_model
 from trtq.plan.candidates import Mover
+from trtq.plan.moves import to_float
 from trtq.plan.placement import edge_tensors, quantized_edges
 from trtq.plan.plan import ScaleGroup
 from trtq.plan.settings import PlanSettings
@@ -75,6 +76,6 @@ def test_in_an_fp8_plan_a_layer_with_no_fp8_kernel_moves_to_int8():
     net = Net()
     path = net.save(net.conv(net.block(net.block(net.input()), name="depthwise", group=16)))
     graph, plan = planned(path, FP8)
-    floated = plan.sparing(["depthwise"], "for the test")
+    floated = to_float(graph, plan, {"depthwise": "for the test"})
     move = Mover(graph, floated, floated, PlanSettings()).moves()[0]
     assert (move.layers, move.precision) == (("depthwise",), "int8")

@@ -46,7 +46,7 @@ def test_a_text_caches_ranges_count():
 def test_fp16_without_samples_says_that_its_ranges_are_made_up():
     pixels_through_a_gate()
     assert any("made up" in warning and "--calib" in warning for warning in fp16().warnings)
-    with pytest.raises(trtq.InputError, match="--min-sqnr cannot be held"):
+    with pytest.raises(trtq.InputError, match="--min-sqnr needs real samples"):
         fp16(min_sqnr=30)
 
 

@@ -13,6 +13,7 @@ from trtq.graph.source import open_model
 from trtq.passes.lower.lowering import lower
 from trtq.passes.normalize.load import load_standard, simplify
 from trtq.plan.complete import complete
+from trtq.plan.moves import to_float
 from trtq.plan.overrides import Changes, amended
 from trtq.plan.placement import candidate_edges, default_decisions, edge_tensors, residual_adds
 from trtq.plan.plan import Adjustment, Edit, EditKind, Plan, ScaleGroup
@@ -67,7 +68,7 @@ def test_the_target_decides_granularity_recovery_and_types():
     new, old = complete(graph, plan, TRT10), complete(graph, plan, TRT8)
     assert (new.weight_pairs[-1].scale.shape, old.weight_pairs[-1].scale.shape) == ((16,), ())
     assert [[each.layer for each in p.recovery] for p in (new, old)] == [["first", "up"], ["first"]]
-    assert complete(graph, plan.sparing(["first"], "why"), TRT10).recovery[0].layer == "up"
+    assert complete(graph, to_float(graph, plan, {"first": "why"}), TRT10).recovery[0].layer == "up"
     assert new.fp16 >= {"first", "add", "up"} and not old.fp16
 
 

@@ -217,10 +217,10 @@ def test_infinities_are_ordinary():
     assert load(np.array([[-np.inf, 1.0]]), spec((1, 2)))[0]["x"].tolist() == [[-np.inf, 1]]
 
 
-def test_raw_pixels_and_unused_keys_get_warnings():
+def test_raw_pixels_and_unused_keys_get_warnings(caplog):
     assert load(DATA, BATCHED[0]).warnings == ()
-    unused, raw = load({"x": np.full_like(DATA, 255), "label": 1}, BATCHED[0]).warnings
-    assert "'label'" in unused and "0 to 255" in raw
+    (raw,) = load({"x": np.full_like(DATA, 255), "label": 1}, BATCHED[0]).warnings
+    assert "'label'" in caplog.text and "0 to 255" in raw
 
 
 @pytest.mark.parametrize(

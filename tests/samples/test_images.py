@@ -97,7 +97,7 @@ def test_a_dynamic_size(options, shape):
     assert list(load("data", ("n", 3, "h", "w"), **options).shapes["x"]) == [shape]
 
 
-def test_stray_files_subfolders_and_links_change_nothing():
+def test_stray_files_subfolders_and_links_change_nothing(caplog):
     for index in range(3):
         save(RGB + index, f"clean/{index}.png")
         save(RGB + index, f"messy/class {2 - index}/PHOTO.PNG")
@@ -106,7 +106,7 @@ def test_stray_files_subfolders_and_links_change_nothing():
     Path("messy/loop").symlink_to(Path("messy").absolute())
     messy = load("messy", (2, 3, 6, 8))
     assert messy.digest == load("clean", (2, 3, 6, 8)).digest
-    assert messy.count == 3 and "labels.npy" in messy.warnings[0]
+    assert messy.count == 3 and "labels.npy" in caplog.text
 
 
 def test_a_corrupt_image_is_named_unless_samples_stops_before_it():

@@ -132,7 +132,7 @@ def test_a_float_tiff_that_is_divided_by_255_gets_a_warning(scale, warns):
     save_model(CONV, w=(4, 3, 1, 1))
     Image.fromarray(np.full((8, 8), 0.5, np.float32)).save("a.tiff")
     report = trtq.quantize("model.onnx", calib="a.tiff", pixel_scale=scale, fast=True)
-    assert any("a.tiff holds floats" in each for each in report.warnings) == warns
+    assert any("1 image(s) hold floats" in each for each in report.warnings) == warns
 
 
 @pytest.mark.parametrize("data", ["set", "set/closed/a.npy", "list.txt"])

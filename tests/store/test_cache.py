@@ -89,7 +89,7 @@ def test_a_rerun_replaces_nothing_and_says_nothing():
     before = snapshot()
     export_again()
     assert keep("data") == (path, []) and snapshot() == before
-    assert keep("../data")[1] == [] and listed() == [("../data", True)]
+    assert keep("more/data")[1] == [] and listed() == [("more/data", True)]
 
 
 def test_an_entry_has_the_models_name_and_is_found_by_content():
@@ -161,7 +161,7 @@ def test_an_earlier_releases_entry_is_found_kept_and_restored(folder):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"format": 3}, {"trtq_version": "99.0.0", "settings": {"format": "fp4"}}]
+    "keys", [{"format": 99}, {"trtq_version": "99.0.0", "settings": {"format": "fp4"}}]
 )
 def test_a_newer_entry_is_called_that_and_never_overwritten_or_pruned(keys):
     path, _ = keep("data")
@@ -278,5 +278,5 @@ def test_stored_files_that_hold_a_content_digest_serve_another_export():
     folder, source = STORED / "by_content", open_model("net.onnx")
     assert current(cache_dir=folder) == ("good", [])
     assert [each.data for each in run_cache_list("net.onnx", folder)] == ["good", "trial"]
-    plan = read_plan(folder / "branched.plan.json", source.digest, source.content_digest)
+    plan = read_plan(folder / "branched.plan.json", source)
     assert plan.model == source.digest and numerics(plan) == numerics(ENTRY.plan)

@@ -197,7 +197,7 @@ def test_an_entry_with_another_range_does_not_keep_its_accuracy():
 def zeros_as_arrays():
     archive = io.BytesIO()
     np.savez_compressed(archive, a=np.broadcast_to(np.int8(0), 300 << 20))
-    data = {"format": 2, "arrays": base64.b64encode(archive.getvalue()).decode()}
+    data = {"format": 3, "arrays": base64.b64encode(archive.getvalue()).decode()}
     return gzip.compress(json.dumps(data).encode())
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import trtq
-from tests.nets import Result, quantize, worst_sqnr
+from tests.nets import quantize
 from tests.pipeline.test_int4 import block_size, mlp
 
 FLAGS = [{}, {"fp8": True}, {"fp8": True, "int8": True}, {"int4": True}]
@@ -41,34 +41,39 @@ def test_the_order_of_runs_does_not_show():
 
 
 @pytest.mark.parametrize(
-    ("first", "then", "want"),
+    ("first", "then"),
     [
-        ({}, {"fp8": True}, ("fp8", "fp8")),
-        ({}, {"int4": True}, (None, "int4")),
-        ({"fp8": True}, {}, ("int8", "int8")),
-        ({"int4": True}, {}, ("int8", "int8")),
-        ({"int4": True}, {"fp8": True}, ("fp8", "fp8")),
+        ({}, {"fp8": True}),
+        ({}, {"int4": True}),
+        ({"int4": True}, {}),
+        ({"fp8": True}, {"int4": True}),
     ],
 )
-def test_another_format_is_drawn_from_the_statistics_and_has_no_figure(first, then, want):
+def test_a_format_that_the_entry_has_no_result_for_is_refused(first, then):
     mlp()
-    quantize(exclude="layer1", **first)
-    report = quantize(calib=None, **then)
-    assert Result().formats("layer0") == want and Result().formats("layer1") == (None, None)
-    assert report.accuracy.sqnr_db is None and report.calibration.source == "cache"
-    assert any("the cache entry was made for" in warning for warning in report.warnings)
-    quantize(output="fast.onnx", exclude="layer1", fast=True, cache=False, **then)
-    assert worst_sqnr() > worst_sqnr(result="fast.onnx") - 1
-    with pytest.raises(trtq.InputError, match="needs real samples"):
-        quantize(calib=None, min_sqnr=15, **then)
+    quantize(**first)
+    with pytest.raises(trtq.InputError, match=r"has a result for .* and none for .* --calib"):
+        quantize(calib=None, **then)
+
+
+def test_an_fp16_run_joins_the_entry_whatever_its_data_and_quantizes_nothing():
+    mlp()
+    np.savez("other.npz", **{name: each[:20] for name, each in np.load("calib.npz").items()})
+    fp16 = trtq.build("model.onnx", fp16=True, calib="other.npz")
+    assert trtq.quantize("model.onnx").calibration.source == "synthetic"
+    int8 = quantize()
+    trtq.build("model.onnx", fp16=True, calib="other.npz")
+    assert quantize(calib=None).accuracy.sqnr_db == int8.accuracy.sqnr_db
+    assert trtq.build("model.onnx", fp16=True).accuracy.sqnr_db == fp16.accuracy.sqnr_db
+    assert trtq.cache_list()[0].formats == ("int8", "fp16")
 
 
 def test_the_block_size_is_remembered():
     mlp(width=256)
     quantize(int4=True, block_size=128)
     assert quantize(int4=True, calib=None).accuracy.sqnr_db and block_size("layer0") == 128
-    assert quantize(int4=True, calib=None, block_size=64).accuracy.sqnr_db is None
-    assert block_size("layer0") == 64
+    with pytest.raises(trtq.InputError, match="none for INT4 in blocks of 64"):
+        quantize(int4=True, calib=None, block_size=64)
 
 
 def test_other_data_replaces_every_format_and_the_old_entry_is_kept():

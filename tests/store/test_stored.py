@@ -37,7 +37,8 @@ def test_an_entry_and_a_plan_give_what_the_first_release_wrote(folder, target, r
     plan = STORED / folder / "branched.plan.json"
     trtq.quantize(BRANCHED, "planned.onnx", plan=plan, target=target)
     assert numbers_in("int8.onnx") == numbers_in("planned.onnx") == released
-    assert (cached.accuracy.sqnr_db, cached.accuracy.measured_with) == (65.12, "cache")
+    # The stored figure is not of TensorRT 8's one scale for the ConvTranspose.
+    assert cached.accuracy.sqnr_db == (65.12 if target == "trt10" else None)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_an_edit_of_an_old_plan_is_followed():
     assert (second.precision, second.reason) == ("int8", "weighted layer")
 
 
-def test_an_old_engine_is_not_stale():
+def test_an_engine_of_the_first_release_is_built_once_more():
     """The plan itself is too large to keep here, so its report vouches for a stand-in."""
     report = json.loads((FORMAT1 / "branched.report.json").read_text())
     Path("old.engine").write_bytes(b"engine")
@@ -109,7 +110,8 @@ def test_an_old_engine_is_not_stale():
     report["fingerprint"]["tensorrt"] = str(find_backend())
     Path("old.engine.json").write_text(json.dumps(report))
     shutil.copytree(FORMAT1, "calib_cache")
-    assert trtq.build(BRANCHED, "old.engine", int8=True, if_stale=True).up_to_date
+    builds = [trtq.build(BRANCHED, "old.engine", int8=True, if_stale=True) for _ in range(2)]
+    assert [each.up_to_date for each in builds] == [False, True]
 
 
 def test_the_names_that_plans_use_never_change():

@@ -138,10 +138,11 @@ def _as_built(building: Building, usual: Usual, stored: Report) -> Built | None:
             if tuned is None:
                 return None
             prepared = tuned
-    if prepared.variant.key != key:
+    is_that_variant = prepared.variant.key == key
+    if prepared is not usual.prepared and not is_that_variant:
         return None
     is_better_known = prepared.accuracy.sqnr_db is None or stored.accuracy.measured_with == "engine"
-    if is_better_known and not job.evaluator.can_measure:
+    if is_that_variant and is_better_known and not job.evaluator.can_measure:
         prepared = replace(prepared, accuracy=stored.accuracy)
 
     if stored.fallback is not None:

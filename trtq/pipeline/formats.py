@@ -25,7 +25,7 @@ def following_plan(model: Model, options: OptionsT) -> OptionsT:
     """`options`, with the format of their --plan. Refuses a flag for another."""
     if options.plan is None or model.is_quantized or is_device(options.plan):
         return options
-    plan = read_plan(options.plan, model.source.digest)
+    plan = read_plan(options.plan, model.source)
     if options.format and plan.format.name not in asked_formats(options):
         raise InputError(
             f"the plan {options.plan} is for {plan.format}. Pass --{plan.format.name}, or make a "

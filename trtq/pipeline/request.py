@@ -176,7 +176,7 @@ def _brings_made_up_scales(model: Model, options: QuantizeOptions, samples: Samp
         return has_made_up_scales(model.source)
     if options.plan is None or samples is not None:  # which refit such a plan
         return False
-    return read_plan(options.plan, model.source.digest).made_up
+    return read_plan(options.plan, model.source).made_up
 
 
 def shape_options(options: DataOptions) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from trtq.errors import InputError
 from trtq.graph.interface import PixelFormula
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Profile
+from trtq.graph.source import ModelSource
 from trtq.plan.checksum import checksum, leaves
 from trtq.plan.plan import Plan
 from trtq.plan.settings import PlanSettings
@@ -118,6 +119,7 @@ class _StoredEntry:
 class Cached(NamedTuple):
     entry: Entry
     path: Path
+    source: ModelSource
 
     def __str__(self) -> str:
         return f"the cache entry {self.path}"
@@ -126,7 +128,7 @@ class Cached(NamedTuple):
         """Its plan and statistics, with the names that the simplified float `graph` has."""
         plan, stats = self.entry.plan, self.entry.stats
         if self.entry.trtq_version == "0.1.0":
-            return first_release.migrated_calibration(graph, plan, stats, str(self))
+            return first_release.migrated_calibration(self.source, graph, plan, stats, str(self))
         return plan, stats
 
     def figures(self, own: Variant) -> dict[str, Figure]:

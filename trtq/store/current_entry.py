@@ -106,7 +106,7 @@ def find_current(
                 f"not. To choose, run `{use_command(source, cache_dir, first.file.id)}` or "
                 f"`{use_command(source, cache_dir, other.file.id)}`."
             )
-    return Cached(first.entry, first.file.path)
+    return Cached(first.entry, first.file.path, source)
 
 
 def keep_entry(source: ModelSource, cache_dir: Path | None, entry: Entry) -> Path:

@@ -1,7 +1,7 @@
 """Plans and entries of release 0.1.0, whose normalized graph differed from today's.
 
 It wrote out no operator after naming the nodes, lifted no branch and narrowed no float64. So its
-graph is made again from `Graph.as_named`, and compared with today's node by node:
+graph is made again from the model, and compared with today's node by node:
 
 - A tensor's range goes to the tensor that the same nodes read today.
 - A node that is new, or has a new type, has no known peak. It stays FP32, unless it is part of an
@@ -23,8 +23,14 @@ from trtq.accuracy.calibration.stats import CalibrationStats, Sensitivity
 from trtq.accuracy.recover.noise import THRESHOLDS
 from trtq.graph.disjoint_sets import DisjointSets
 from trtq.graph.ir import Graph, is_opaque, op_of
+from trtq.graph.opset import raise_opset
+from trtq.graph.source import ModelSource
 from trtq.graph.types import infer_types
-from trtq.passes.normalize.load import simplify
+from trtq.passes.normalize.expand_fused import expand_fused
+from trtq.passes.normalize.load import load_as_is, simplify
+from trtq.passes.normalize.name_nodes import name_nodes
+from trtq.passes.normalize.restate_resize import restate_resize
+from trtq.passes.normalize.retype_bounds import retype_bounds
 from trtq.passes.normalize.unflatten_softmax import unflatten_softmax
 from trtq.passes.requantize.dynamic import undo_dynamic_quantization
 from trtq.plan.overrides import checked_against
@@ -36,16 +42,16 @@ _UNMEASURED = "release 0.1.0 did not measure its range"
 _AMAX = attrgetter("amax")
 
 
-def migrated_plan(graph: Graph, plan: Plan) -> Plan:
+def migrated_plan(source: ModelSource, graph: Graph, plan: Plan) -> Plan:
     """`graph` is today's simplified float model."""
-    return _Migration(graph).plan(plan)
+    return _Migration(source, graph).plan(plan)
 
 
 def migrated_calibration(
-    graph: Graph, plan: Plan, stats: CalibrationStats, origin: str
+    source: ModelSource, graph: Graph, plan: Plan, stats: CalibrationStats, origin: str
 ) -> tuple[Plan, CalibrationStats]:
     """The plan and the statistics of an entry. `origin` names it in messages."""
-    migration = _Migration(graph)
+    migration = _Migration(source, graph)
     plan, stats = checked_against(graph, migration.plan(plan), origin), migration.stats(stats)
     edges = candidate_edges(graph, plan.layers)
     unseen = [e.node for e in edges if e.node in plan.layers and e.tensor not in stats.histograms]
@@ -57,13 +63,23 @@ def migrated_calibration(
     return plan, stats
 
 
+def _graph_of_that_release(source: ModelSource, opset: int) -> Graph:
+    graph = load_as_is(source)
+    name_nodes(graph)
+    restate_resize(graph)
+    retype_bounds(graph)
+    graph = raise_opset(graph, opset)
+    expand_fused(graph)
+    name_nodes(graph)
+    infer_types(graph)
+    unflatten_softmax(graph)
+    undo_dynamic_quantization(graph)
+    return simplify(graph)
+
+
 class _Migration:
-    def __init__(self, graph: Graph) -> None:
-        old = (graph.as_named or graph).clone()
-        infer_types(old)
-        unflatten_softmax(old)
-        undo_dynamic_quantization(old)
-        self.graph, self.old = graph, simplify(old)
+    def __init__(self, source: ModelSource, graph: Graph) -> None:
+        self.graph, self.old = graph, _graph_of_that_release(source, graph.opset)
         self.nodes, self.old_nodes = graph.by_name(), self.old.by_name()
         self.renamed: dict[str, str] = {}
         for node in graph.nodes:

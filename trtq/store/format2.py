@@ -35,14 +35,14 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class _OldEntry:
+class _Format2Entry:
     accuracy: Data
     stats: Data
     others: tuple[Data, ...] = ()
 
 
 def migrate_entry(data: Data) -> Data:
-    old = codec.from_data(_OldEntry, data, {})
+    old = codec.from_data(_Format2Entry, data, {})
     variants = old.stats.get("variants", [])
     if not isinstance(variants, list):
         raise codec.Malformed("its `variants` are not a list")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
+from trtq.graph.source import ModelSource
 from trtq.plan.plan import AS_WRITTEN, Adjustment, Decision, Pair, Plan, ScaleGroup, TargetPlan
 from trtq.plan.settings import METHODS
 from trtq.store import codec, first_release, format1, integrity, strict_json
@@ -194,10 +195,8 @@ def _consequences(plan: TargetPlan) -> StoredConsequences:
     )
 
 
-def read_plan(
-    path: Path, digest: str, content_digest: str | None = None, graph: Graph | None = None
-) -> Plan:
-    """The result's `model` is `digest` if the plan is for that model, and otherwise another's.
+def read_plan(path: Path, source: ModelSource, graph: Graph | None = None) -> Plan:
+    """The result's `model` is the digest of `source` if the plan is for that model.
 
     With the model's simplified float `graph`, an older plan gets the names that it has today.
     """
@@ -214,8 +213,8 @@ def read_plan(
         raise InputError(f"the plan {path} is from a newer trtq: {error}. Upgrade trtq.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a usable plan: {error}. Start from --save-plan.") from None
-    is_same = content_digest in (stored.model, stored.model_content)
-    plan = from_stored(replace(stored, model=digest) if is_same else stored)
+    is_same = source.content_digest in (stored.model, stored.model_content)
+    plan = from_stored(replace(stored, model=source.digest) if is_same else stored)
     if stored.format == 1 and graph is not None:
-        return first_release.migrated_plan(graph, plan)
+        return first_release.migrated_plan(source, graph, plan)
     return plan

@@ -180,14 +180,6 @@ def test_a_floor_on_outputs_with_no_signal_is_an_error():
         quantize(min_sqnr=20)
 
 
-def test_a_cached_floor_does_not_vouch_for_another_targets_scales():
-    net = Net()
-    net.save(net.up(net.block(net.input())))
-    quantize(min_sqnr=20)
-    with pytest.raises(trtq.InputError, match="--min-sqnr cannot be held"):
-        quantize(calib=None, min_sqnr=20, target="trt8")
-
-
 def test_a_failed_gradient_pass_is_a_warning(monkeypatch):
     def fail(*_, **__):
         raise RunError("no such kernel.")

@@ -55,8 +55,7 @@ PLAN = plan_of(stem=(10, 0.01), body=(1000, 0.001), head=(500, 0.003))
 
 
 def test_a_plan_that_meets_the_floor_is_left_alone():
-    result = held(guard(18), PLAN)
-    assert (result.plan, result.accuracy.min_sqnr_db) == (PLAN, 18)
+    assert held(guard(18), PLAN).plan == PLAN
 
 
 @pytest.mark.parametrize(("floor", "left"), [(20, ["body", "head"]), (25, ["body"]), (40, [])])

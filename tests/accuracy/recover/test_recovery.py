@@ -65,7 +65,7 @@ def test_smoothing_wins_accuracy_and_keeps_the_function(name):
     assert len(Result().int8) == 2
     source = open_model(Path("model.onnx"))
     graph = simplify(load_standard(source))
-    scale_inputs(graph, read_plan(Path("plan.json"), source.digest).recovery)
+    scale_inputs(graph, read_plan(Path("plan.json"), source).recovery)
     save_graph(graph, Path("smoothed.onnx"))
     assert worst_sqnr(result="smoothed.onnx") > (45 if name == "relu6" else 100)
 

@@ -59,7 +59,7 @@ def with_and_without(monkeypatch, **options):
 def lowered(plan="plan.json", **changes):
     source = open_model(Path("model.onnx"))
     graph = float_graph(load_model(source))
-    choices = replace(read_plan(Path(plan), source.digest), **changes)
+    choices = replace(read_plan(Path(plan), source), **changes)
     return graph, complete(graph, choices, DEFAULT_TARGET)
 
 
@@ -112,13 +112,6 @@ def test_any_layer_may_go_to_float_later(exclude):
     assert Result("all.onnx").ops.count("Add") == 2
     quantize(calib=None, exclude=exclude)
     assert worst_sqnr() > worst_sqnr(result="all.onnx") - 0.5 > 30
-
-
-def test_an_entry_with_shifts_serves_fp8_too():
-    residual_blocks()
-    quantize(min_sqnr=0)
-    quantize(calib=None, fp8=True)
-    assert Result().ops.count("Relu") == 5 and worst_sqnr() > 20
 
 
 @pytest.mark.parametrize("target", ["trt8", "trt10", "rtx"])

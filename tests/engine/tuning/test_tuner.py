@@ -263,7 +263,7 @@ def test_pinned_layers_never_move():
         "FP16": Outcome.PINNED,
     }
     assert in_engine() == {"stem", "expand", "head"}
-    assert report.warnings[-1].startswith("FP16 is faster on this GPU than model.int8.engine")
+    assert any(w.startswith("FP16 is faster on this GPU than model.int8") for w in report.warnings)
 
     only_compared = {"default": Outcome.KEPT, "FP16": Outcome.PINNED}
     assert outcomes(tune(plan="plan.json")) == only_compared
@@ -317,7 +317,7 @@ def test_without_samples_a_figure_is_calibrations_own_or_none():
     report = tune(calib=None, cache=False)
     assert outcomes(report)["ConvTranspose in INT8"] is Outcome.UNMEASURED
     assert report.tuning.kept == "stem in float" and report.accuracy.sqnr_db is None
-    assert any("stem in float was not measured" in warning for warning in report.warnings)
+    assert any("no figure for this very model" in warning for warning in report.warnings)
 
     quantize(min_sqnr=21)
     report = tune(calib=None, cache=False)

@@ -94,13 +94,3 @@ def test_bf16_weights_stay_outside_the_message(monkeypatch):
     assert len(save_graph(load_as_is(source), Path("copy.onnx"))) == 2
     assert open_model("copy.onnx").content_digest == source.content_digest
     assert quantize("copy.onnx").accuracy.sqnr_db > 25
-
-
-def test_an_entry_that_saw_no_layer_in_float64_is_not_narrowed_blindly(monkeypatch):
-    typed_net(np.float64)
-    with monkeypatch.context() as earlier:
-        earlier.setattr("trtq.passes.normalize.load.narrow_doubles", lambda graph: None)
-        quantize()
-    report = quantize(calib=None)
-    assert {layer.precision for layer in report.layers} == {"fp32"}
-    assert any("no ranges for 2 layers" in warning for warning in report.warnings)

@@ -23,7 +23,7 @@ from trtq.system.progress import log
 
 def open_plan(path: Path, source: ModelSource, graph: Graph | None, *, has_samples: bool) -> Plan:
     """Its `model` differs from the source's digest if it was made for other weights."""
-    plan = read_plan(path, source.digest, source.content_digest, graph)
+    plan = read_plan(path, source, graph)
     if plan.model != source.digest and not has_samples:
         raise InputError(
             f"the plan {path} is for another model, or for other weights of this one, so its "

@@ -30,6 +30,7 @@ from trtq.plan.plan import Plan
 from trtq.plan.retrained import carried_over_to_quantized
 from trtq.results import Calibration
 from trtq.samples.split import split_runs
+from trtq.store.plan_file import read_plan
 from trtq.system.progress import warn
 from trtq.targets.target import Target
 
@@ -75,9 +76,10 @@ class _Planning:
         if self.cached and self.cached.entry.plan.groups and not is_as_asked:
             entry = self.cached.entry
             planned = self._convert(changes.remainder or entry.plan.remainder, with_rest=True)
-            plan = with_own_weights(planned.graph, entry.plan, planned.plan)
+            plan, stats = self.cached.for_graph(planned.graph)
+            plan = with_own_weights(planned.graph, plan, planned.plan)
             plan = checked_against(planned.graph, plan, str(self.cached))
-            planned = replace(planned, plan=plan, stats=entry.stats)
+            planned = replace(planned, plan=plan, stats=stats)
         else:
             planned = self._convert(settings.remainder)
             changes = replace(changes, exclude=settings.exclude)
@@ -101,6 +103,7 @@ class _Planning:
                 planned.graph, planned.plan, stored, f"the plan {path.name}"
             )
         else:
+            stored = read_plan(path, self._model.source, planned.graph)
             plan = followed(planned.graph, stored, path, Changes.of(self._options))
         return self._measured(replace(planned, plan=plan))
 
