@@ -18,6 +18,7 @@ from trtq.store.report_file import read_report
 STORED = Path(__file__).parents[1] / "stored"
 FORMAT1 = STORED / "format1"
 BRANCHED = FORMAT1 / "branched.onnx"  # opset 11, nameless nodes, and every kind of recovery
+FORMAT3 = STORED / "format3"  # a ConvTranspose that TensorRT 8 must spare
 FORMATS = STORED / "formats"  # one model in INT8, FP8, both and INT4
 
 
@@ -119,3 +120,15 @@ def test_the_names_that_plans_use_never_change():
     released = json.loads((FORMAT1 / "branched.names.json").read_text())
     assert [node.name for node in graph.nodes] == released["nodes"]
     assert [tensor.name for node in graph.nodes for tensor in node.outputs] == released["tensors"]
+
+
+@pytest.mark.parametrize(("target", "layers"), [("trt10", 3), ("rtx", 3), ("trt8", 2)])
+def test_format_3_has_a_figure_and_the_guards_moves_for_each_target(target, layers):
+    report = trtq.quantize(FORMAT3 / "model.onnx", "int8.onnx", cache_dir=FORMAT3, target=target)
+    assert len(Result().int8) == layers
+    assert report.accuracy.sqnr_db == {3: 32.37, 2: 34.03}[layers]
+
+
+def test_format_3_has_an_fp16_result():
+    report = trtq.build(FORMAT3 / "model.onnx", "a.engine", fp16=True, cache_dir=FORMAT3)
+    assert report.accuracy.sqnr_db == 63.66
