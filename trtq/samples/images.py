@@ -16,6 +16,7 @@ from trtq.options import DataOptions
 from trtq.samples.limits import MAX_IMAGE_PIXELS, UNPACKED_PIXELS, UNPACKED_PIXELS_PER_BYTE
 from trtq.samples.matching import describe_inputs, is_float
 from trtq.samples.pixels import stated_formula
+from trtq.samples.provenance import ImagePlacement
 from trtq.system.threads import core_count, in_order
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -57,7 +58,9 @@ class ImageReader:
         self._mean = self._per_channel(self._formula.mean, "--mean")
         self._std = self._per_channel(self._formula.std, "--std")
 
-    def decode_all(self, paths: Sequence[Path]) -> Generator[Array, None, None]:
+    def decode_all(
+        self, paths: Sequence[Path]
+    ) -> Generator[tuple[Array, ImagePlacement], None, None]:
         """Each image's resized pixels, decoded on several cores and only a few ahead."""
         return in_order(self._decode, paths, min(core_count(), _MOST_DECODERS))
 
@@ -89,13 +92,26 @@ class ImageReader:
         shape = [-1 if axis == "C" else 1 for axis in self._layout]
         return np.array(values, np.float32).reshape(shape)
 
-    def _decode(self, path: Path) -> Array:
+    def _decode(self, path: Path) -> tuple[Array, ImagePlacement]:
         with _open(path) as image:
             is_large = image.width * image.height > _LARGE_PIXELS
             with self._turn if is_large else contextlib.nullcontext():
                 pixels = self._pixels(_load(image, path), path)
+                placement = self._placement(*image.size)
                 image.close()  # frees its memory before the next one's turn
-        return pixels
+        return pixels, placement
+
+    def _placement(self, width: int, height: int) -> ImagePlacement:
+        across, down = self._size
+        x, y, left, top = across / width, down / height, 0.0, 0.0
+        if self._options.resize == "crop":
+            x = y = max(x, y)
+            left, top = (across - width * x) / 2, (down - height * y) / 2
+        elif self._options.resize == "letterbox":
+            inner = [max(1, round(side * min(x, y))) for side in (width, height)]
+            x, y = inner[0] / width, inner[1] / height
+            left, top = (across - inner[0]) // 2, (down - inner[1]) // 2
+        return ImagePlacement(width, height, across, down, x, y, left, top)
 
     def _pixels(self, image: Image.Image, path: Path) -> Array:
         if image.mode == "F":

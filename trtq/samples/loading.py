@@ -24,6 +24,7 @@ from trtq.samples.json_feeds import read_feeds
 from trtq.samples.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
 from trtq.samples.matching import check_type, describe_inputs, is_float, is_number, match_names
 from trtq.samples.pixels import FORMULA_OPTIONS
+from trtq.samples.provenance import Provenance
 from trtq.samples.store import Samples, Store, too_many
 from trtq.samples.text import read_error, read_text, starts_like_a_table
 from trtq.system.progress import Progress, warn
@@ -32,7 +33,7 @@ __all__ = ["Samples", "open_samples"]
 
 log = logging.getLogger("trtq")
 
-_Items = Generator[tuple[str, Any], None, None]
+_Items = Generator[tuple[str | Path, Any], None, None]
 _MANY_FEEDS = 10_000
 
 
@@ -142,7 +143,7 @@ def _from_files(files: list[Path], label: str) -> list[Path] | _Items:
 def _array_items(files: list[Path]) -> _Items:
     for path in files:
         with open_array_file(path) as arrays:
-            yield str(path), arrays
+            yield path, arrays
 
 
 def _refuse_image_options(options: DataOptions, label: str, allowed: Sequence[str]) -> None:
@@ -163,10 +164,11 @@ def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings:
     store.prepare, seen = reader.normalize, _Extremes()
     progress = Progress("Reading images", len(paths), "--samples N would shorten it.")
     with progress, contextlib.closing(reader.decode_all(paths)) as images:
-        for path, pixels in zip(paths, images, strict=True):
+        for index, (path, (pixels, placement)) in enumerate(zip(paths, images, strict=True)):
             _check_size(store.inputs[0], pixels.shape, reader.batch, 4, str(path))
             pieces = [Piece(pixels), *(None for _ in store.frozen)]
-            seen.update(*store.add(pieces, reader.batch, True, str(path)).values())
+            origin = Provenance(str(path), path, index, placement)
+            seen.update(*store.add(pieces, reader.batch, True, origin).values())
             progress.advance()
     if max(options.mean or (0,)) > 255 * abs(reader.scale) + 1:
         warnings.append(
@@ -185,7 +187,9 @@ def _add_images(paths: list[Path], store: Store, options: DataOptions, warnings:
 def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list[str]) -> None:
     pictures = {spec.name: _Extremes() for spec in store.inputs if _takes_float_images(spec)}
     unused: dict[Any, None] = {}
-    for number, (where, item) in enumerate(items, 1):
+    given = 0
+    for number, (source, item) in enumerate(items, 1):
+        where, file = str(source), source if isinstance(source, Path) else None
         if number > MAX_SAMPLES:
             raise too_many(where)
         if number == _MANY_FEEDS and options.samples is None:
@@ -220,11 +224,14 @@ def _add_feeds(items: _Items, store: Store, options: DataOptions, warnings: list
                 if not _suits_frozen_inputs(sample, row, frozen, warnings):
                     continue
                 by_column = [sample.get(spec.name) for spec in store.columns]
-                values = store.add(by_column, cut.per_run, cut.regroup, place)
+                values = store.add(
+                    by_column, cut.per_run, cut.regroup, Provenance(place, file, given + row)
+                )
                 for name, extremes in pictures.items():
                     extremes.update(values[name])
                 if store.count >= limit:
                     break
+        given += cut.count
         if store.count >= limit:
             break
     if unused:

@@ -9,6 +9,7 @@ import hashlib
 from array import array as packed
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from trtq.samples.columns import Piece
 from trtq.samples.feedback import Stream
 from trtq.samples.limits import MAX_SAMPLES
 from trtq.samples.matching import cast, checked_cast
+from trtq.samples.provenance import ImagePlacement, Provenance
 from trtq.samples.storage import Spool, Storage, bytes_of
 from trtq.system.threads import in_order
 
@@ -45,15 +47,18 @@ class Store:
         self.prepare: Callable[[Array], Array] = lambda array: array
         self.forms: dict[_Form, packed[int]] = {}  # the samples of each form
         self.count = 0
-        self.names: list[str] = []  # of each sample: its file, or its index in one
+        self.provenances: list[Provenance] = []  # of each sample
         self._spool = Spool()
         self._hashes = bytearray()
         self._layouts: list[tuple[Storage, np.dtype[Any], Shape]] = []
         self._layout_numbers: dict[tuple[Storage, np.dtype[Any], Shape], int] = {}
         self._places = packed("q")  # for each sample and column: the layout's number, the offset
 
-    def add(self, pieces: Sequence[Piece | None], per_run: int, regroup: bool, where: str) -> Feed:
+    def add(
+        self, pieces: Sequence[Piece | None], per_run: int, regroup: bool, origin: Provenance
+    ) -> Feed:
         """Validate and keep one sample, by column. Returns its arrays as the model gets them."""
+        where = origin.name
         if self.count >= MAX_SAMPLES:
             raise too_many(where)
         content, values = hashlib.sha256(), {}
@@ -77,7 +82,7 @@ class Store:
         of_inputs = tuple(shapes.pop(spec.name) for spec in self.inputs)
         form = _Form(of_inputs, tuple(shapes.items()), per_run, regroup)
         self.forms.setdefault(form, packed("q")).append(self.count)
-        self.names.append(where)
+        self.provenances.append(origin)
         self.count += 1
         return values
 
@@ -168,17 +173,30 @@ class Samples:
     def __len__(self) -> int:
         return len(self._order)
 
-    def names_in(self, index: int) -> list[str | None]:
+    def provenances_in(self, index: int) -> list[Provenance | None]:
         """Of each sample in a run. One that is only there again to fill the batch is None."""
         members = list(self._members_of(index))
         return [
-            self._store.names[sample] if members.index(sample) == row else None
+            self._store.provenances[sample] if members.index(sample) == row else None
             for row, sample in enumerate(members)
         ]
 
+    def names_in(self, index: int) -> list[str | None]:
+        return [each.name if each else None for each in self.provenances_in(index)]
+
+    def files_in(self, index: int) -> list[Path | None]:
+        return [each.file if each else None for each in self.provenances_in(index)]
+
+    def indices_in(self, index: int) -> list[int | None]:
+        """Each sample's place in the order that the source gave, counting what --samples skips."""
+        return [each.place if each else None for each in self.provenances_in(index)]
+
+    def placements_in(self, index: int) -> list[ImagePlacement | None]:
+        return [each.placement if each else None for each in self.provenances_in(index)]
+
     def names_digest(self) -> str:
         """Tells the same samples apart when they come in another order or from other files."""
-        names = "\n".join(self._store.names).encode(errors="replace")
+        names = "\n".join(each.name for each in self._store.provenances).encode(errors="replace")
         return hashlib.sha256(names + self._store.hashes().tobytes()).hexdigest()[:16]
 
     def _members_of(self, index: int) -> Sequence[int]:

@@ -13,6 +13,7 @@ from trtq.graph.signature import Array, Shape, TensorSpec
 from trtq.samples.columns import Piece
 from trtq.samples.limits import MAX_SAMPLE_BYTES
 from trtq.samples.matching import is_float
+from trtq.samples.provenance import Provenance
 from trtq.samples.store import Samples, Store
 
 _RUNS = 2
@@ -37,7 +38,7 @@ def synthetic_samples(inputs: Sequence[TensorSpec], shapes: Mapping[str, Shape])
             Piece(np.asarray(_values(spec, shape, length, generator)).astype(spec.dtype))
             for spec, shape in zip(inputs, fed, strict=True)
         ]
-        store.add(pieces, 1, True, "synthetic data")
+        store.add(pieces, 1, True, Provenance("synthetic data"))
     return Samples(store, "synthetic data", is_synthetic=True)
 
 

@@ -11,6 +11,7 @@ from trtq.ort.blame import blaming_the_model
 from trtq.ort.session import Runner
 from trtq.samples.columns import Piece
 from trtq.samples.feedback import Stream
+from trtq.samples.provenance import Provenance
 from trtq.samples.store import Samples, Store
 from trtq.system.progress import track
 
@@ -31,8 +32,8 @@ def streamed_samples(samples: Samples, reference: Runner, pairs: Mapping[str, st
             state = {name: x for name, x in state.items() if x.shape == feed[name].shape}
             feed = _with_state(feed, state)
             fed.append(frozenset(state))
-            name = samples.names_in(run)[0] or ""
-            store.add([Piece(feed[spec.name]) for spec in store.columns], 1, False, name)
+            origin = samples.provenances_in(run)[0] or Provenance("")
+            store.add([Piece(feed[spec.name]) for spec in store.columns], 1, False, origin)
             with blaming_the_model(feed):
                 outputs = reference(feed)
             state = {name: outputs[output] for output, name in pairs.items()}
