@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import enum
 from dataclasses import dataclass, field
 
@@ -63,11 +64,49 @@ class Agreement:
     value: float  # 0 to 1
     count: int = 0  # of the rows, detections, regions or vectors compared
     standard_error: float = 0.0
+    text: str = ""  # the same in words
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskScore:
+    """The task's own metric for both models, against labels or a text's next tokens."""
+
+    name: str  # `top1`, `mAP` or `perplexity`
+    float: builtins.float
+    quantized: builtins.float
+    count: int  # of the samples or tokens
+    standard_error: builtins.float = 0.0  # of `quantized`
+    error_of_change: builtins.float = 0.0  # of the difference, which is on the same samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    title: str
+    jpeg: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """An answer of the float model, and of the quantized one."""
+
+    place: str  # for a language model, the text before it
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """One of the worst samples, for the HTML report alone."""
+
+    name: str = ""
+    sqnr_db: float = 0.0
+    pictures: tuple[Picture, ...] = ()
+    changes: tuple[Change, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    sqnr_db: float | None = None  # the worst output, capped at 200
+    sqnr_db: float | None = None  # of the worst of `readouts`, capped at 200
     measured_with: str | None = None  # `simulation`, `engine` or `cache`
     samples: int | None = None
     held_out: bool | None = None  # False: measured on samples that the scales were fitted to
@@ -75,13 +114,17 @@ class Accuracy:
     min_sqnr_db: float | None = None  # the guard's floor on `sqnr_low_db`
     metric: float | None = None
     float_metric: float | None = None
-    outputs: tuple[OutputAccuracy, ...] = ()
+    outputs: tuple[OutputAccuracy, ...] = ()  # as they are
     sqnr_low_db: float | None = None  # what fresh data should reach nine times in ten
     worst_sample_db: float | None = None
     worst_sample: str | None = None  # its file, or its index in one
     agreement: Agreement | None = None
     streamed: bool = False  # with --feedback: each model was fed its own state
     table_sqnr_db: float | None = None  # with --export-table: what the table alone gives
+    readout: str | None = None  # what was judged, in a few words
+    readouts: tuple[OutputAccuracy, ...] = ()  # each thing that the task reads
+    kl: float | None = None  # of class scores: the mean divergence from the float model's
+    task: TaskScore | None = None
 
     @property
     def low_db(self) -> float | None:
@@ -274,6 +317,7 @@ class Report:
     fingerprint: dict[str, str] = field(default_factory=dict)  # what --if-stale compares
     stale: str | None = None  # why --if-stale had to build
     up_to_date: bool = False  # --if-stale found nothing to do
+    examples: tuple[Example, ...] = ()  # not in the JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,6 +342,8 @@ class Comparison:
     layers: tuple[Layer, ...] = ()
     preprocessing: str | None = None
     warnings: tuple[str, ...] = ()
+    missed: str | None = None  # the goal that was given and is not met
+    examples: tuple[Example, ...] = ()  # not in the JSON
 
 
 @dataclass(frozen=True, kw_only=True)

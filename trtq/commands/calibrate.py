@@ -74,10 +74,10 @@ def _export(job: Job, report: Report, table: Path, version: str) -> Report:
     plan = plan_from_table(job.graph, source, table, stats, PlanSettings()).plan
     graph = Variant(job.graph, plan).simulated()
     sqnr_db = job.evaluator.judge().simulate(graph, "Measuring the table").sqnr_db
-    if sqnr_db is not None and sqnr_db < settings.min_sqnr:
+    if sqnr_db is not None and sqnr_db < job.evaluator.floor_db:
         warn(
             f"{table} alone gives {sqnr_db:.1f} dB, below the floor of "
-            f"{settings.min_sqnr:g}: a table holds no recovery and spares no layer. Use the Q/DQ "
+            f"{job.evaluator.floor_db:g}: a table holds no recovery and spares no layer. Use the Q/DQ "
             "model of `trtq quantize` where you can."
         )
     return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=sqnr_db))

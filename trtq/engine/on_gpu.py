@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.guard.hold import require_held
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -42,7 +43,7 @@ def with_the_engines_accuracy(job: BuildJob, prepared: Prepared, path: Path) -> 
             return prepared
         with Engine(path, backend=options.backend, plugins=options.plugins) as loaded:
             accuracy = evaluator.of_the_engine(adapted_engine(loaded, prepared.interface))
-        evaluator.goals.require(accuracy, "the engine")
+        require_held(prepared.variant, accuracy, evaluator, "the engine")
         return replace(prepared, accuracy=accuracy)
     return prepared
 

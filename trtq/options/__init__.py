@@ -17,15 +17,17 @@ from trtq.options.declaring import (
     is_given,
     make_options,
 )
-from trtq.options.quantize import DEFAULT_MIN_SQNR_DB, MIXED, QuantizeOptions
+from trtq.options.quantize import DEFAULT_MIN_SQNR_DB, MIXED, RAW, CompareOptions, QuantizeOptions
 
 __all__ = [
     "DATA_HELP",
     "DEFAULT_MIN_SQNR_DB",
     "MIXED",
+    "RAW",
     "Affects",
     "BenchOptions",
     "BuildOptions",
+    "CompareOptions",
     "DataOptions",
     "Group",
     "Option",

@@ -20,7 +20,6 @@ from trtq.options.shapes import MAX_SIZE, parse_dims, parse_profile, parse_shape
 from trtq.system.files import as_path
 from trtq.targets.target import find_target
 
-AGREEMENTS = ("top1", "boxes", "mask", "cosine")
 _MIB = {"B": 2**-20, "K": 2**-10, "M": 1, "G": 2**10}
 _LARGEST = 2**63 - 1
 
@@ -159,15 +158,14 @@ def _read_size(value: Any, flag: str) -> tuple[int, int]:
 
 
 def _read_metric(value: Any, flag: str) -> str | Path | Callable[..., float]:
-    """A kind of agreement stays text, unless a file has that name."""
-    if callable(value) or (
-        isinstance(value, str) and value in AGREEMENTS and not os.path.isfile(value)
-    ):
-        return value
-    path = as_path(value, flag)
-    if not path.suffix and not path.exists():
-        raise InputError(f"{flag} {value!r} is no file, and not one of {', '.join(AGREEMENTS)}.")
-    return path
+    """A kind of task stays text, unless a file has that name."""
+    if callable(value) or (is_a_word(value) and not os.path.isfile(value)):
+        return value  # type: ignore[no-any-return]
+    return as_path(value, flag)
+
+
+def is_a_word(value: Any) -> bool:
+    return isinstance(value, str) and value.isidentifier()
 
 
 def _read_target(value: Any, flag: str) -> str:

@@ -15,11 +15,46 @@ from trtq.options.option_types import BOOLEAN, PATH, PATHS, PATTERNS, number, on
 from trtq.targets.target import DEFAULT_TARGET, Target, find_target
 
 DEFAULT_MIN_SQNR_DB = 15.0
+RAW = "raw"  # as a --metric: no task is looked for
 MIXED = "fp8+int8"  # as a format: each layer takes the better of the two
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeOptions(DataOptions):
+class CompareOptions(DataOptions):
+    """The keywords of `trtq.compare`: the samples, and the goals."""
+
+    min_sqnr: float | None = option(
+        None,
+        number(float),
+        Group.ACCURACY,
+        "the floor on what fresh data should reach in all that the task reads, in dB (default: "
+        "15, and for a detector 8)",
+        "DB",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    metric: str | Path | Callable[..., float] | None = option(
+        None,
+        types.METRIC,
+        Group.ACCURACY,
+        "the task, if the outputs do not show it: top1, boxes, mask, cosine, image, or raw for "
+        "the outputs as they are; or a file with your own evaluate(run) or agreement(want, got)",
+        "KIND|FILE.py",
+        affects=Affects.PLAN,
+        steering=True,
+    )
+    max_drop: float | None = option(
+        None, number(float, 0), Group.ACCURACY, "the absolute drop that the metric may take", "X"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_drop is not None and self.metric is None:
+            raise InputError("--max-drop needs a --metric to hold. Give both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(CompareOptions):
     """The keywords of `trtq.quantize` and `trtq.calibrate`. None leaves a choice to the cache."""
 
     int8: bool = option(
@@ -74,28 +109,6 @@ class QuantizeOptions(DataOptions):
         Group.SCALES,
         "one pass: no accuracy recovery and no guard",
         affects=Affects.PLAN,
-    )
-    min_sqnr: float | None = option(
-        None,
-        number(float),
-        Group.ACCURACY,
-        "the floor on what fresh data should reach in every output, in dB (default: 15)",
-        "DB",
-        affects=Affects.PLAN,
-        steering=True,
-    )
-    metric: str | Path | Callable[..., float] | None = option(
-        None,
-        types.METRIC,
-        Group.ACCURACY,
-        "also guard agreement with the float model: top1, boxes, mask or cosine; or a file with "
-        "your own evaluate(run) or agreement(want, got)",
-        "KIND|FILE.py",
-        affects=Affects.PLAN,
-        steering=True,
-    )
-    max_drop: float | None = option(
-        None, number(float, 0), Group.ACCURACY, "the absolute drop that the metric may take", "X"
     )
     exclude: tuple[str, ...] = option(
         (),
@@ -209,8 +222,6 @@ class QuantizeOptions(DataOptions):
             raise InputError("--block-size needs --int4. Add it.")
         if self.block_size not in (None, 64, 128):
             raise InputError(f"--block-size {self.block_size}: TensorRT takes 64 or 128.")
-        if (self.metric is None) != (self.max_drop is None):
-            raise InputError("--metric and --max-drop X go together. Give both.")
         if self.fast and (self.metric is not None or self.min_sqnr is not None):
             raise InputError("--fast skips the guard that --min-sqnr and --metric set. Drop one.")
         if self.io_tensors and self.io != "fp16":

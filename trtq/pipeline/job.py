@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.tasks.find_task import require_kind
+from trtq.options import CompareOptions
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,7 +42,7 @@ class AnyJob(Generic[OptionsT_co]):
     @cached_property
     def evaluator(self) -> Evaluator:
         model, options, samples = self.model, self.options, self.request.samples
-        flags = tuple(given_flags(options, "min_sqnr", "metric"))
+        flags = tuple(given_flags(options, "min_sqnr", "max_drop"))
         goals = Goals(
             floor_db=self.request.settings.min_sqnr, max_drop=options.max_drop, flags=flags
         )
@@ -55,7 +57,7 @@ class AnyJob(Generic[OptionsT_co]):
             held_out = False  # TensorRT calibrates on every sample
         evaluator = Evaluator(
             model.standard if model.is_quantized else self.graph,
-            _with_criteria(goals, model, options),
+            with_criteria(goals, model, options),
             samples,
             runs,
             held_out=held_out,
@@ -82,9 +84,11 @@ def criteria_for(model: Model, device: str) -> Criteria:
     return Criteria(original=users_graph(model), is_quantized=model.is_quantized, device=device)
 
 
-def _with_criteria(goals: Goals, model: Model, options: QuantizeOptions) -> Goals:
+def with_criteria(goals: Goals, model: Model, options: CompareOptions) -> Goals:
     """Loads the user's metric, and runs it on the model if it has data of its own."""
     criteria = replace(criteria_for(model, options.device), is_required=bool(goals.flags))
+    if isinstance(options.metric, str):
+        require_kind(options.metric, needs_agreement=options.max_drop is not None)
     if options.metric is None or isinstance(options.metric, str):
         return replace(goals, criteria=replace(criteria, task=options.metric))
     models = [criteria.original or model.standard, model.standard]

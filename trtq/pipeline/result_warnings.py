@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.guard.guard import HARDLY_ANY
 from collections.abc import Sequence
 
 from trtq.graph.signature import Profile, envelope
@@ -15,7 +16,6 @@ from trtq.system.progress import warn
 _FAR_BELOW_DB = 10.0
 _FINE_ANYWAY_DB = 35.0
 _FAR_BEYOND = 2  # times a dimension's size
-_HARDLY_ANY = 0.25  # of the MACs
 
 
 def warn_of_made_up_scales(job: Job) -> None:
@@ -62,7 +62,7 @@ def _warn_of_a_small_share(plan: Plan) -> None:
         warn(
             f"no layer is in {plan.format}, so the result is a float model and no {gain} than one."
         )
-    elif 0 < plan.quantized_share < _HARDLY_ANY:
+    elif 0 < plan.quantized_share < HARDLY_ANY:
         gain = "little saving" if plan.format.is_for_weights_alone else "no gain"
         warn(
             f"hardly any {plan.format} is left: {plan.quantized_share:.0%} of the work. Expect "

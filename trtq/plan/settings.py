@@ -25,11 +25,12 @@ class PlanSettings:
 
     method: str = "auto"
     fast: bool = False
-    min_sqnr: float = DEFAULT_MIN_SQNR_DB
+    min_sqnr: float | None = None  # None: that of the task
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     remainder: str = "fp16"
     metric: str | None = None  # its kind or the digest of its code, with the drop allowed
+    task: str | None = None  # the kind that `metric` names
     plan: str | None = None  # the digest of --plan
     custom_ops: tuple[str, ...] = ()  # the digest of each
     format: str = "int8"  # or MIXED, or UNQUANTIZED
@@ -83,6 +84,7 @@ def resolve_settings(
         given["plan"] = file_digest(options.plan)
     if options.metric is not None:
         given["metric"] = f"{code_digest(options.metric)} {options.max_drop}"
+        given["task"] = options.metric if isinstance(options.metric, str) else None
     if options.custom_ops:
         given["custom_ops"] = tuple(map(code_digest, options.custom_ops))
     if not calibrates:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.calibration.padding import Counted, Padding
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -96,12 +97,13 @@ class Observations:
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
     """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`. `tap` sees
-    the tensors in `axes`."""
+    the tensors in `axes`. Only the peaks are of `padding` too."""
 
     tensors: Collection[str]
     watched: Collection[str] = ()
     axes: Mapping[str, int | None] = field(default_factory=dict)
     tap: Tap | None = None
+    padding: Padding = field(default_factory=Padding)
 
 
 class Observer:
@@ -115,14 +117,17 @@ class Observer:
         graph.outputs += [known[name] for name in self.tensors]
         self._watch = PeakWatch(graph, set(wanted.watched) - set(self.tensors))
 
-    def reduce(self, position: int, results: Feed, for_each: ForEach) -> Observations:
+    def reduce(self, position: int, results: Feed, counted: Counted, for_each: ForEach) -> Observations:
         """The run's `position` among all runs decides its half. `results` lose the tensors."""
         found, wanted = Observations(peaks=self._watch.peaks(results)), self._wanted
 
         def summarize(name: str) -> None:
-            values = results.pop(name)
+            whole = results.pop(name)
+            values = counted.select(whole, wanted.axes.get(name, -1))
             found.histograms[name] = histogram = _histogram(name, values, self._samples)
             found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
+            if values is not whole:
+                found.peaks[name] = float(np.nanmax(np.abs(whole), initial=0))
             if name in wanted.axes:
                 if histogram.has_infinity:
                     values = np.nan_to_num(values, posinf=0, neginf=0)
@@ -171,12 +176,13 @@ def _observations(
     session = Session(probe.tidy(), device, fuse=True, workers=workers, runs=len(route.runs))
 
     def reduce(job: tuple[int, Feed]) -> Observations:
-        position, feed = job
+        run, feed = job
         with blaming_the_model(feed):
             results = session(feed)
-        return observer.reduce(position, results, for_each)
+        counted = wanted.padding.counted(samples, run, feed)
+        return observer.reduce(positions[run], results, counted, for_each)
 
-    jobs = zip((positions[run] for run in route.runs), samples.feeds(route.runs), strict=True)
+    jobs = zip(route.runs, samples.feeds(route.runs), strict=True)
     label = "Calibrating" if observer.tensors else "Finding the peaks"
     with spare_cores(workers) as for_each:
         yield from track(in_order(reduce, jobs, workers), label, len(route.runs), ADVICE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.calibration.padding import Padding
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -29,10 +30,12 @@ def observe(
     shapes: Mapping[str, Shape],
     *,
     axes: Mapping[str, int | None] | None = None,
+    padding: Padding | None = None,
     device: str,
 ) -> CalibrationStats:
     """Statistics without recovery. The tensors in `axes` get histograms over `runs`."""
-    wanted = Wanted(tensors=list(axes or ()), watched=tensors_to_watch(graph))
+    watched = tensors_to_watch(graph)
+    wanted = Wanted(tensors=list(axes or ()), watched=watched, padding=padding or Padding())
     observed = collect(graph, samples, runs, shapes, wanted, device)
     return stats_from_observations(
         graph, samples, runs, observed, shapes=shapes, axes=axes or {}, device=device

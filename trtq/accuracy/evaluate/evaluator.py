@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.evaluate.goals import MOST_DISAGREEMENT, sampling_error
+from trtq.plan.moves import to_float
+from trtq.results import Agreement, Example
+from trtq.options import DEFAULT_MIN_SQNR_DB
+from trtq.accuracy.tasks.task import Namer
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +26,9 @@ from trtq.ort.survey import has_runnable_layer, tensor_shapes
 from trtq.results import Accuracy
 from trtq.samples.store import Samples
 from trtq.system.progress import warn
+
+
+_OF_AN_EARLIER_RELEASE = "the raw outputs, as an earlier release measured them"
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Evaluator:
         self._simulates = not fast
         self._known: dict[str, Accuracy] = {}
         self._judge: Judge | None = None
+        self._in_fp16: Agreement | None = None
         self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -107,6 +116,7 @@ class Evaluator:
     def know(self, key: str, accuracy: Accuracy) -> None:
         is_cached = self.samples is None and accuracy.measured_with == "simulation"
         if accuracy.sqnr_db is not None:
+            accuracy = replace(accuracy, readout=accuracy.readout or _OF_AN_EARLIER_RELEASE)
             self._known[key] = replace(accuracy, measured_with="cache") if is_cached else accuracy
 
     def has_figure(self, variant: Variant) -> bool:
@@ -128,10 +138,10 @@ class Evaluator:
             self._known[variant.key] = self._described(accuracy)
         return self._known[variant.key]
 
-    def scored(self, variant: Variant, label: str = "Measuring accuracy") -> Accuracy:
-        """With the metric, if one is a goal."""
-        accuracy, metric = self.accuracy(variant, label), self.goals.metric
-        if self.goals.max_drop is None or accuracy.metric is not None or not self.can_measure:
+    def scored(self, variant: Variant) -> Accuracy:
+        """With the metric, if the user gave one."""
+        accuracy, metric = self.accuracy(variant), self.goals.metric
+        if not self._has_a_metric or accuracy.metric is not None or not self.can_measure:
             return accuracy
         score = metric.score(variant.simulated()) if metric else None
         self._known[variant.key] = self._with_metric(accuracy, score)
@@ -154,6 +164,30 @@ class Evaluator:
         accuracy, metric = self._described(self.judge().run_engine(engine)), self.goals.metric
         return self._with_metric(accuracy, metric.score_of(engine) if metric else None)
 
+    def agreement_to_reach(self, variant: Variant, accuracy: Accuracy) -> Agreement | None:
+        """The FP16 model's, if that of `accuracy` is too far below it, beyond sampling error."""
+        found = accuracy.agreement
+        if found is None or found.kind == "custom" or self.goals.max_drop is not None:
+            return None
+        least = found.value + sampling_error(found) + MOST_DISAGREEMENT
+        if least >= 1 or not self.can_measure:
+            return None
+        if self._in_fp16 is None:
+            layers = dict.fromkeys(variant.plan.quantized_layers, "")
+            floated = variant.with_plan(to_float(variant.source, variant.plan, layers))
+            self._in_fp16 = self.accuracy(floated, "Measuring the model in FP16").agreement
+        return self._in_fp16 if self._in_fp16 and self._in_fp16.value > least else None
+
+    def examples(self, variant: Variant, namer: Namer) -> tuple[Example, ...]:
+        return self.judge().examples(variant.simulated(), namer) if self.can_measure else ()
+
+    @property
+    def floor_db(self) -> float:
+        if self.goals.floor_db is not None:
+            return self.goals.floor_db
+        tasks = self.judge().tasks if self.can_measure else []
+        return tasks[0].floor_db if tasks else DEFAULT_MIN_SQNR_DB
+
     @cached_property
     def float_metric(self) -> float:
         if self.goals.metric is not None:
@@ -171,14 +205,18 @@ class Evaluator:
             )
         return perfect.value
 
+    @property
+    def _has_a_metric(self) -> bool:
+        return self.goals.max_drop is not None or self.goals.metric is not None
+
     def _described(self, accuracy: Accuracy) -> Accuracy:
         if self.goals.criteria.is_quantized:
             accuracy = replace(accuracy, reference="original quantized model")
-        return replace(accuracy, min_sqnr_db=self.goals.floor_db)
+        return replace(accuracy, min_sqnr_db=self.floor_db)
 
     def _with_metric(self, accuracy: Accuracy, score: float | None) -> Accuracy:
         """`score` is by the user's own metric. With none, the agreement is the metric."""
-        if self.goals.max_drop is None:
+        if not self._has_a_metric:
             return accuracy
         if score is None:
             score = accuracy.agreement.value if accuracy.agreement else 0.0

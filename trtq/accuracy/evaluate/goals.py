@@ -9,7 +9,11 @@ from trtq.accuracy.evaluate.judge import Criteria
 from trtq.accuracy.evaluate.user_metric import UserMetric
 from trtq.errors import CheckError, InputError
 from trtq.options import DEFAULT_MIN_SQNR_DB
-from trtq.results import Accuracy
+from trtq.results import Accuracy, Agreement
+
+MOST_DISAGREEMENT = 0.10  # beyond the FP16 model's, unless the user gives --max-drop
+ALLOW_IT = "name the task with --metric and give a wider --max-drop"
+_STANDARD_ERRORS = 1.645  # 95%, one-sided
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,15 +21,17 @@ class Goals:
     """`max_drop` is on `metric`, or if there is none on the agreement that `criteria` ask for."""
 
     criteria: Criteria = field(default_factory=Criteria)
-    floor_db: float = DEFAULT_MIN_SQNR_DB
+    floor_db: float | None = None  # None: that of the task
     metric: UserMetric | None = None
     max_drop: float | None = None
     flags: tuple[str, ...] = ()  # that the user gave for them
 
     def missed_by(self, accuracy: Accuracy) -> str | None:
         """In words. With no figure, nothing is known to be missed."""
-        if accuracy.low_db is not None and accuracy.low_db < self.floor_db:
-            return missed_floor(accuracy, self.floor_db)
+        floors = (self.floor_db, accuracy.min_sqnr_db, DEFAULT_MIN_SQNR_DB)
+        floor_db = next(each for each in floors if each is not None)
+        if accuracy.low_db is not None and accuracy.low_db < floor_db:
+            return missed_floor(accuracy, floor_db)
         if self.max_drop is None or accuracy.metric is None or accuracy.float_metric is None:
             return None
         is_missed = exceeds(accuracy.float_metric - accuracy.metric, self.max_drop)
@@ -53,7 +59,7 @@ def exceeds(drop: float, allowed: float) -> bool:
 
 
 def missed_floor(accuracy: Accuracy, floor_db: float) -> str:
-    worst = min(accuracy.outputs, key=lambda output: output.sqnr_db)
+    worst = min(accuracy.readouts or accuracy.outputs, key=lambda output: output.sqnr_db)
     reached = f"{worst.name!r} reaches {worst.sqnr_db:.1f} dB"
     if accuracy.sqnr_low_db is not None and worst.sqnr_db >= floor_db:
         reached += f" and on fresh data may reach only {accuracy.sqnr_low_db:.1f}"
@@ -65,3 +71,15 @@ def missed_metric(accuracy: Accuracy, max_drop: float) -> str:
         f"the metric falls from {accuracy.float_metric:.6g} to {accuracy.metric:.6g}, by more than "
         f"--max-drop {max_drop:g}"
     )
+
+
+def missed_agreement(value: float, in_fp16: float) -> str:
+    return f"agreement with the float model is {value:.1%}, where FP16 has {in_fp16:.1%}"
+
+
+def sampling_error(agreement: Agreement) -> float:
+    """What chance could explain. A few cases that all go one way show no spread, so it is at least
+    that of as many independent ones, with Laplace's estimate of their rate."""
+    rate = (agreement.value * agreement.count + 1) / (agreement.count + 2)
+    independent = math.sqrt(rate * (1 - rate) / max(agreement.count, 1))
+    return _STANDARD_ERRORS * max(agreement.standard_error, independent)

@@ -1,13 +1,16 @@
 """How much an error in each tensor matters to the outputs, for all tensors in one pass.
 
-Project the outputs on a random direction and differentiate: g = d(r . y) / dx. An error e in x
-then adds about sum(g**2 * e**2) to the outputs' noise. The outputs are weighted so that this is a
+Project what the task reads on a random direction and differentiate: g = d(r . y) / dx. An error e in x
+then adds about sum(g**2 * e**2) to the outputs' noise. The readouts are weighted so that this is a
 fraction of their signal. Averaged over random signs r, g**2 is the diagonal of J'J for the Jacobian
 J: this is Hutchinson's estimator. Trying layers one at a time would cost a pass for each.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+from trtq.accuracy.calibration.padding import Counted
+from trtq.accuracy.evaluate.readout import Readout
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
@@ -55,6 +58,7 @@ class Gradients:
     sums: Feed = field(default_factory=dict)  # likewise: sum(g)
     signals: Feed = field(default_factory=dict)  # by judged tensor: 1 in a typical run
     observed: Observations = field(default_factory=Observations)  # of the forward pass
+    counted: Counted = field(default_factory=Counted)
 
 
 class Thinning(NamedTuple):
@@ -87,13 +91,13 @@ def map_gradients(
     runs: Sequence[int],
     *,
     shapes: Mapping[str, Shape],
-    weights: Mapping[str, Array],
+    readout: Readout,
     edges: Sequence[Edge],
     device: str = "cpu",
     thinning: Mapping[str, Thinning] | None = None,
     wanted: Wanted | None = None,
 ) -> Generator[R, None, None]:
-    """Yield `reduce(position, gradients)` for each run. `weights` are a `Judge`'s.
+    """Yield `reduce(position, gradients)` for each run.
 
     The slopes of the tensors in `thinning` are thinned as they are made, which saves their memory.
     What is `wanted` of the forward pass is observed on the way, so that it need not run again.
@@ -107,7 +111,7 @@ def map_gradients(
         observer = Observer(extended, wanted or Wanted(tensors=()), samples.count)
         present = [edge for edge in edges if edge.node in nodes]
         try:
-            backward = _Backward(extended, shapes, weights, present, exact, thinning)
+            backward = _Backward(extended, shapes, readout, present, exact, thinning)
         except Exception:  # the derivative rules are only for a graph that runs
             _require_forward_pass(graph, samples[route.runs[0]], device)
             raise
@@ -117,9 +121,10 @@ def map_gradients(
     def work(job: tuple[int, Feed]) -> R:
         position, feed = job
         backward, observer, session = passes[runs[position]]
-        results = session(feed | {backward.seed.name: np.array(position)})
-        gradients = backward.read(results)
-        gradients.observed = observer.reduce(position, results, for_each)
+        counted = readout.padding.counted(samples, runs[position], feed)
+        results = session(feed | backward.own_feed(position, counted))
+        gradients = replace(backward.read(results), counted=counted)
+        gradients.observed = observer.reduce(position, results, counted, for_each)
         return reduce(position, gradients)
 
     passes: dict[int, _Pass] = {}  # by run
@@ -163,12 +168,15 @@ class _Backward:
         self,
         graph: Graph,
         shapes: Mapping[str, Shape],
-        weights: Mapping[str, Array],
+        readout: Readout,
         edges: Sequence[Edge],
         exact: bool,
         thinning: Mapping[str, Thinning] | None = None,
     ) -> None:
+        read, shapes = readout.attach(graph), {**readout.shapes, **shapes}
         self.graph, self._shapes, self._write = graph, shapes, Writer(graph, "gradient")
+        self._readout, self._masks = readout, dict[str, str]()
+        self._judged = {name for each in readout.sources.values() for name in each}
         self.seed = gs.Variable(graph.fresh("seed"), np.dtype(np.int64), ())
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], PRIME_PERIOD)
         self._draws, self._thinning = 0, thinning or {}
@@ -180,7 +188,9 @@ class _Backward:
         for name in tensors:
             self._expose("values", name, known[name])
 
-        pending = {name: [self._direction(known[name], weights[name])] for name in weights}
+        pending: dict[str, list[gs.Tensor]] = {}
+        for title, tensor in read.items():
+            pending.setdefault(tensor.name, []).append(self._direction(title, tensor))
         through_edges: dict[str, list[gs.Tensor]] = {}
         needed = _downstream(forward, tensors)
         for node in reversed(forward):
@@ -207,6 +217,11 @@ class _Backward:
             self._expose_slopes(name, parts)
         graph.tidy()
 
+    def own_feed(self, position: int, counted: Counted) -> Feed:
+        masks = {name: self._readout.mask(title, counted) for title, name in self._masks.items()}
+        feed = {name: mask.astype(np.float32) for name, mask in masks.items()}
+        return feed | {self.seed.name: np.array(position)}
+
     def read(self, results: Feed) -> Gradients:
         found = {
             kind: {key: results[name] for key, name in names.items()}
@@ -217,7 +232,8 @@ class _Backward:
 
     def _is_differentiable(self, tensor: gs.Tensor) -> bool:
         """One of no known type has a shape only past an operator that the user supplied."""
-        return tensor.name in self._shapes and (tensor.dtype is None or tensor.dtype == np.float32)
+        is_fp32 = tensor.dtype is None or tensor.dtype == np.float32
+        return tensor.name in self._judged or (tensor.name in self._shapes and is_fp32)
 
     def _expose(self, kind: str, key: str | Edge, tensor: gs.Tensor) -> None:
         self._names.setdefault(kind, {})[key] = tensor.name
@@ -242,14 +258,18 @@ class _Backward:
         start = self._write("Add", self._write("Mul", self.seed, 7919), self._draws * 104729)
         return self._write.repeated(self._signs, self._write("Shape", tensor), start)
 
-    def _direction(self, tensor: gs.Tensor, weights: Array) -> gs.Tensor:
-        write, parts = self._write, label_parts(self.graph, tensor)
+    def _direction(self, title: str, tensor: gs.Tensor) -> gs.Tensor:
+        write, weights = self._write, self._readout.weights[title]
+        parts = None if self._readout.is_made(title) else label_parts(self.graph, tensor)
         if parts and len(parts[1]) == len(weights):
             factor = write("Gather", weights, write("Cast", parts[0], to=TensorProto.INT64))
         else:  # one part; or the user's file, which `weights` are of, is assembled otherwise
             factor = write.tensor(np.float32(min(weights[weights > 0], default=0)))
+        self._masks[title] = self.graph.fresh("counted")
+        self.graph.inputs.append(gs.Variable(self._masks[title], np.dtype(np.float32)))
+        factor = write("Mul", factor, self.graph.inputs[-1])
         weighted_output = write("Mul", write("Cast", tensor, to=TensorProto.FLOAT), factor)
-        self._expose("signals", tensor.name, write("ReduceSumSquare", weighted_output))
+        self._expose("signals", title, write("ReduceSumSquare", weighted_output))
         return write("Mul", self._noise_like(tensor), factor)
 
     def _reduce_layer(self, node: gs.Node, gradient: gs.Tensor) -> None:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.calibration.padding import Padding, find_padding
+from trtq.accuracy.evaluate.measurement import Agreements, Measurement
+from trtq.accuracy.evaluate.readout import Readout
+from trtq.options import RAW
+from trtq.results import Example
 import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,8 +20,8 @@ from trtq.accuracy.evaluate.reference import Expected, Reference
 from trtq.accuracy.evaluate.scoring import Scores
 from trtq.accuracy.evaluate.simulation import simulation
 from trtq.accuracy.evaluate.streaming import stream_through
-from trtq.accuracy.tasks.agreement import AgreementTally, Task
-from trtq.accuracy.tasks.find_task import find_task
+from trtq.accuracy.tasks.task import Case, Clues, Namer, Task
+from trtq.accuracy.tasks.find_task import find_tasks
 from trtq.errors import InputError
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
@@ -30,6 +35,7 @@ from trtq.samples.store import Samples
 from trtq.system.progress import track, warn
 from trtq.system.threads import in_order
 
+_EXAMPLES = 4
 _AFRESH = Resumption(restored={}, kept={})
 _BYTES_PER_ELEMENT = 16  # of the largest tensor: a run holds about four such tensors at once
 
@@ -40,7 +46,7 @@ class Criteria:
 
     original: Graph | None = None  # the user's file, so that a fault in normalizing shows as error
     is_quantized: bool = False  # the original is, so it is simulated too
-    task: Task | str | None = None  # the agreement asked for; None: whichever the outputs suggest
+    task: Task | str | None = None  # the kind asked for, or the user's own agreement
     is_required: bool = False  # the user set a floor or a metric, so no figure is an error
     device: str = "cpu"
 
@@ -51,7 +57,6 @@ class Judge:
 
     A model with a plugin is judged at what the plugin reads, and a stream on its own state.
 
-    `weights` has, for each judged tensor, one factor per part that makes all parts count alike.
     `peaks` are of the `watched` tensors, if the user's model has them all.
     """
 
@@ -68,7 +73,7 @@ class Judge:
     ) -> None:
         part = runnable_part(graph)
         self._is_cut, graph = part is not graph, nested(part)
-        self.tensors, self.device = find_judged_tensors(graph), criteria.device
+        self.tensors, self.device = find_judged_tensors(graph, shapes), criteria.device
         if samples.stream:  # its runs that are not judged have no decisions to give
             self.tensors = replace(self.tensors, forced=())
         self._samples, self._runs, self._held_out = samples, runs, held_out
@@ -81,16 +86,45 @@ class Judge:
         self._checkpoints = Checkpoints(len(runs), shapes)
         self.peaks = KnownPeaks(runs, self._reference.peaks) if self._reference.peaks else None
         try:
-            scores = Scores(self._judged(self.tensors.judged), self._reference.parts)
-            for expected in self._reference:
-                scores.add(expected, expected.values, samples.names_in(expected.run))
-            self.weights = {name: scores.weights(name, len(runs)) for name in self.tensors.judged}
-            if not scores.has_signal:
-                _complain_of_no_signal(criteria)
-            self.task = find_task(graph, self._expected_outputs, criteria.task)
+            self._find_the_readout(graph, criteria)
         except BaseException:
             self._reference.close()
             raise
+
+    def _find_the_readout(self, graph: Graph, criteria: Criteria) -> None:
+        samples, model, asked = self._samples, self._reference.session, criteria.task
+        assert model is not None
+        first, feed = next(iter(self._reference)), samples[self._runs[0]]
+        clues = Clues(
+            graph=graph,
+            judged=self.tensors.judged or tuple(self._outputs),
+            feed=feed,
+            values=first.values,
+            runs=self._expected_outputs,
+            run=model,
+        )
+        self.tasks = find_tasks(clues, asked if isinstance(asked, str) else None)
+        unread = {name for task in self.tasks for name in task.unread}
+
+        def read_results(feed: Feed) -> Feed:
+            return {n: x for n, x in model(feed).items() if n in clues.judged and n not in unread}
+
+        padding = Padding() if asked == RAW else find_padding(samples, read_results)
+        self.readout = Readout(clues, self.tasks, padding, padding.counted(samples, first.run, feed))
+        self._leading = [asked, *self.tasks] if isinstance(asked, Task) else self.tasks
+
+        self._next_steps: dict[int, Feed] = {}  # the float model's, by run
+        itself = Measurement(samples, self.readout, clues.judged, self._reference.parts)
+        for expected, feed in zip(self._reference, samples.feeds(self._runs), strict=True):
+            itself.add(self._case(expected, feed, expected.values), expected)
+            if unread and not samples.stream:
+                later = self._next_step(model, feed, expected.values, expected.values)
+                self._next_steps[expected.run] = {n: later[n] for n in clues.judged if n not in unread}
+        weights = itself.read.weights(len(self._runs))
+        self.readout.weights = {title: weights[title] for title in self.readout.sources}
+        if not itself.read.has_signal:
+            _complain_of_no_signal(criteria)
+        self._reference.session = None
 
     def __enter__(self) -> Judge:
         return self
@@ -106,6 +140,7 @@ class Judge:
         if runs:
             label = "Running the most fragile samples"
             self._references.append(self._run_reference(self._model, runs, label=label))
+            self._references[-1].session = None
             self._checkpoints.close()
             self._checkpoints = Checkpoints(len(self._all_runs), self._shapes)
 
@@ -118,49 +153,57 @@ class Judge:
     ) -> Accuracy:
         """Run a Q/DQ graph with every node meaning just what it says. Candidates that `resume`
         skip what they have in common with earlier ones."""
-        graph = nested(candidate).clone()
-        force(graph, self.tensors)
-        known = graph.all_tensors()
-        judged = self._judged([name for name in self.tensors.judged if name in known])
+        session, present, resumption = self._session(candidate, resume=resume)
         is_forced = bool(self.tensors.forced)
-        wanted = [*judged, *(self.task.outputs if self.task and not is_forced else ())]
-        wanted += self._samples.stream.pairs if self._samples.stream else ()
-        graph.outputs = [known[name] for name in wanted]
-        graph.tidy()
-        runs = self._all_runs[-1] + 1 if self._samples.stream else len(self._all_runs)
-        can_resume = resume and not self._samples.stream  # whose inputs depend on the candidate
-        resumption = self._checkpoints.resume(graph) if can_resume else _AFRESH
-        session = simulation(graph, self.device, self._workers, runs)
-        task = None if is_forced else self.task
-        accuracy = self._measure(session, judged, task, label, self._workers, resumption)
-        if self.task and is_forced:  # in the task's terms, the model's own decisions count
+        agreements = Agreements([] if is_forced else self._leading)
+        measurement = self._measure(session, present, agreements, label, self._workers, resumption)
+        if is_forced and (agreements := Agreements(self._leading)).outputs:
+            # In the task's terms, the model's own decisions count.
             session = simulation(ending_at(candidate, self._outputs), self.device, self._workers)
-            accuracy = self._with_own_decisions(accuracy, session, self.task)
-        return replace(accuracy, measured_with="simulation", held_out=self._held_out)
+            for case, _ in self._results(session, "Measuring agreement", self._workers):
+                if case.run in self._runs:
+                    agreements.add(case)
+        return self._accuracy(measurement, agreements, "simulation")
 
     def run_engine(self, engine: Runner) -> Accuracy:
         """Only an engine's outputs can be seen, and it cannot be given decisions."""
-        inputs = self._samples.shapes.keys()
-        accuracy = self._measure(
+        inputs, agreements = self._samples.shapes.keys(), Agreements(self._leading)
+        measurement = self._measure(
             lambda feed: engine({name: feed[name] for name in inputs}),
             self._judged([name for name in self.tensors.judged if name in self._outputs]),
-            self.task,
+            agreements,
             "Running the engine",
             workers=1,
+            goes_on=False,  # its profile may have no room for the next step
         )
-        return replace(accuracy, measured_with="engine", held_out=self._held_out)
+        return self._accuracy(measurement, agreements, "engine")
 
     def agreement_with_itself(self) -> Agreement | None:
         """What a perfect candidate would get. None if there is nothing to compare."""
-        agreement = AgreementTally(self.task)
-        for outputs in self._expected_outputs():
-            agreement.add(outputs, outputs)
-        return agreement.added_to(Accuracy()).agreement
+        agreements = Agreements(self._leading)
+        for expected, feed in zip(self._reference, self._samples.feeds(self._runs), strict=True):
+            agreements.add(self._case(expected, feed, expected.values))
+        return agreements.added_to(Accuracy()).agreement
+
+    def examples(self, candidate: Graph, namer: Namer) -> tuple[Example, ...]:
+        """The worst samples of `candidate`, as a person would look at them."""
+        if not self.tasks:
+            return ()
+        label, found = "Drawing the worst samples", {}
+        session, present, resumption = self._session(candidate, resume=True)
+        measurement = self._measure(session, present, Agreements([]), label, self._workers, resumption)
+        worst = measurement.by_sample()[:_EXAMPLES]
+        session = simulation(ending_at(candidate, self._outputs), self.device)
+        for case, _ in self._results(session, label, 1, only={each.run for each in worst}):
+            for each in (each for each in worst if each.run == case.run):
+                shown = self.tasks[0].show(case, each.row, namer)
+                found[each] = replace(shown, name=each.name, sqnr_db=each.sqnr_db)
+        return tuple(found[each] for each in worst if found[each].pictures or found[each].changes)
 
     @property
     def judges_outputs(self) -> bool:
         """Whether outputs are enough to judge by, as they must be for an engine."""
-        are_outputs = set(self.tensors.judged) <= set(self._outputs)
+        are_outputs = set(self.tensors.judged) <= {*self._outputs, *self.tensors.deciding}
         return are_outputs and not self.tensors.forced and not self._is_cut
 
     def _first_reference(
@@ -207,56 +250,80 @@ class Judge:
     def _expected_outputs(self) -> Iterator[Feed]:
         return ({name: each.values[name] for name in self._outputs} for each in self._reference)
 
+    def _session(self, candidate: Graph, *, resume: bool) -> tuple[Runner, Sequence[str], Resumption]:
+        """With the judged tensors that it gives."""
+        graph, stream = nested(candidate).clone(), self._samples.stream
+        force(graph, self.tensors)
+        known = graph.all_tensors()
+        present = self._judged([name for name in self.tensors.judged if name in known])
+        wanted = [*present, *(stream.pairs if stream else ())]
+        wanted += () if self.tensors.forced else Agreements(self._leading).outputs
+        graph.outputs = [known[name] for name in dict.fromkeys(wanted)]
+        graph.tidy()
+        feeds_itself = stream or self._next_steps  # so its inputs depend on the candidate
+        resumption = self._checkpoints.resume(graph) if resume and not feeds_itself else _AFRESH
+        runs = self._all_runs[-1] + 1 if stream else len(self._all_runs)
+        return simulation(graph, self.device, self._workers, runs), present, resumption
+
+    def _case(self, expected: Expected, feed: Feed, got: Feed) -> Case:
+        counted = self.readout.padding.counted(self._samples, expected.run, feed)
+        return Case(run=expected.run, feed=feed, want=expected.values, got=got, counted=counted)
+
+    def _next_step(self, runner: Runner, feed: Feed, own: Feed, want: Feed) -> Feed:
+        feeds = (task.next_feed(feed, own, want) for task in self.tasks)
+        return runner(next(filter(None, feeds)))
+
     def _results(
-        self, runner: Runner, label: str, workers: int, resumption: Resumption = _AFRESH
-    ) -> Iterator[tuple[Expected, Feed]]:
-        def run(job: tuple[Feed, Expected]) -> tuple[Expected, Feed]:
+        self,
+        runner: Runner,
+        label: str,
+        workers: int,
+        resumption: Resumption = _AFRESH,
+        only: Collection[int] | None = None,
+    ) -> Iterator[tuple[Case, Expected]]:
+        def run(job: tuple[Feed, Expected]) -> tuple[Case, Expected]:
             feed, expected = job
             decisions = {name: expected.values[name] for name in self.tensors.forced}
             results = runner(feed | decisions | self._checkpoints.restore(resumption, expected.run))
             self._checkpoints.keep(resumption, expected.run, results)
-            return expected, results
+            return self._case(expected, feed, results), expected
 
-        runs, wanted = self._all_runs, heapq.merge(*self._references, key=lambda each: each.run)
-        if self._samples.stream:
-            outputs = stream_through(runner, self._samples, runs)
-            return track(zip(wanted, outputs, strict=True), label, len(runs), ADVICE)
+        runs = self._all_runs if only is None else sorted(only)
+        merged = heapq.merge(*self._references, key=lambda each: each.run)
+        wanted = (each for each in merged if each.run in runs)
         jobs = zip(self._samples.feeds(runs), wanted, strict=True)
-        return track(in_order(run, jobs, workers), label, len(runs), ADVICE)
+        if not self._samples.stream:
+            return track(in_order(run, jobs, workers), label, len(runs), ADVICE)
+        steps = zip(jobs, stream_through(runner, self._samples, runs), strict=True)
+        cases = ((self._case(expected, feed, got), expected) for (feed, expected), got in steps)
+        return track(cases, label, len(runs), ADVICE)
 
     def _measure(
         self,
         runner: Runner,
-        judged: Sequence[str],
-        task: Task | None,
+        present: Sequence[str],
+        agreements: Agreements,
         label: str,
         workers: int,
         resumption: Resumption = _AFRESH,
-    ) -> Accuracy:
-        scores, agreement = Scores(judged, self._reference.parts), AgreementTally(task)
-        suspects = Scores(judged, self._reference.parts)
-        for expected, got in self._results(runner, label, workers, resumption):
-            names = self._samples.names_in(expected.run)
-            if expected.run in self._runs:
-                scores.add(expected, got, names)
-                agreement.add(expected.values, got)
-            else:
-                suspects.add(expected, got, names)
-        accuracy = scores.accuracy(held_out=self._held_out is not False)
-        if len(self._references) > 1:
-            found = accuracy, suspects.accuracy(held_out=False)
-            worst = min(found, key=lambda each: each.worst_sample_db or 0.0)
-            accuracy = replace(
-                accuracy, worst_sample_db=worst.worst_sample_db, worst_sample=worst.worst_sample
-            )
-        return agreement.added_to(replace(accuracy, streamed=bool(self._samples.stream)))
+        *,
+        goes_on: bool = True,
+    ) -> Measurement:
+        measurement = Measurement(self._samples, self.readout, present, self._reference.parts)
+        for case, expected in self._results(runner, label, workers, resumption):
+            next_step = None
+            if goes_on and case.run in self._next_steps:
+                later = self._next_step(runner, case.feed, case.got, case.want)
+                next_step = self._next_steps[case.run], later
+            measurement.add(case, expected, next_step, is_suspect=case.run not in self._runs)
+            if case.run in self._runs:
+                agreements.add(case)
+        return measurement
 
-    def _with_own_decisions(self, accuracy: Accuracy, runner: Runner, task: Task) -> Accuracy:
-        agreement = AgreementTally(task)
-        for expected, got in self._results(runner, "Measuring agreement", self._workers):
-            if expected.run in self._runs:
-                agreement.add(expected.values, got)
-        return agreement.added_to(accuracy)
+    def _accuracy(self, measurement: Measurement, agreements: Agreements, how: str) -> Accuracy:
+        accuracy = agreements.added_to(measurement.accuracy(held_out=self._held_out is not False))
+        streamed = bool(self._samples.stream)
+        return replace(accuracy, measured_with=how, held_out=self._held_out, streamed=streamed)
 
 
 def _complain_of_no_signal(criteria: Criteria) -> None:

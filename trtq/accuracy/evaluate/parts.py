@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.tasks.class_scores import MASKED
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -26,7 +27,6 @@ _MAX_PARTS = 64
 _MAX_DEPTH = 64
 _CONSTANT_DEPTH = 12  # nodes back from the output
 _DWARFS = 16.0  # in power: parts closer than this are one quantity
-_MASKED = -5e3  # exporters fill with -1e4, -1e9, the type's lowest value or -inf
 _MASK_GAP = 10.0  # no other element comes this close to the fill
 
 
@@ -140,13 +140,13 @@ def dominant_constant(values: Array, constant: Array) -> Array | None:
 
 def rightly_masked(want: Array, got: Array) -> Array | None:
     """The elements that are masked in both. None if the reference has no mask."""
-    if want.dtype.kind != "f" or not want.size or not want.min() <= _MASKED:
+    if want.dtype.kind != "f" or not want.size or not want.min() <= MASKED:
         return None
-    masked = want <= _MASKED
+    masked = want <= MASKED
     others = np.abs(want[~masked])
     if not others.size or _MASK_GAP * float(others.max()) > -float(want[masked].max()):
         return None
-    return np.asarray(masked & (got <= _MASKED / 2))
+    return np.asarray(masked & (got <= MASKED / 2))
 
 
 def merge_alike(powers: Sequence[float]) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.ort.session import Runner
 import contextlib
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -81,6 +82,8 @@ class Reference:
                 session = simulation(graph.tidy(), device, workers, len(runs))
             else:
                 session = Session(graph.tidy(), device, fuse=True, workers=workers, runs=len(runs))
+
+        self.session: Runner | None = session  # until its user lets go of it
 
         def run(feed: Feed) -> tuple[list[Array], dict[str, float]]:
             with blaming_the_model(feed):

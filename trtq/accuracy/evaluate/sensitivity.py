@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.evaluate.readout import Readout
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -27,11 +28,11 @@ def layer_noise(
     quantized: Graph,
     samples: Samples,
     runs: Sequence[int],
-    weights: Mapping[str, Array],
+    readout: Readout,
     device: str,
 ) -> dict[str, float]:
     """By layer: the noise of its weight, of its inputs, and of rounded results that no other layer
-    reads. `weights` are a `Judge`'s."""
+    reads."""
     graph = quantized.clone()
     widen_floats(graph)
     infer_types(graph)
@@ -94,12 +95,12 @@ def layer_noise(
             noise[name] += float((spread * run.squares[name].sum(0)).sum())
         return noise
 
-    runs, judged = probe_runs(runs, shapes, edges), {n: w for n, w in weights.items() if n in known}
-    if not (edges and judged):
+    runs = probe_runs(runs, shapes, edges)
+    if not (edges and readout.titles_from(known)):
         return {}
     total: dict[str, float] = defaultdict(float)
     for noise in map_gradients(
-        reduce, graph, samples, runs, shapes=shapes, weights=judged, edges=edges, device=device
+        reduce, graph, samples, runs, shapes=shapes, readout=readout, edges=edges, device=device
     ):
         for name, value in noise.items():
             total[name] += value

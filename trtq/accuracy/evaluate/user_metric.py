@@ -1,7 +1,8 @@
 """The user's own measure of a model, where higher is better. It is one of two functions:
 
 * `evaluate(run) -> float` scores a model on data of its own.
-* `agreement(want, got) -> float` compares one run's outputs with the float model's.
+* `agreement(want, got) -> float` compares one run's outputs with the float model's. A third
+  argument gets the run's inputs.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from trtq.accuracy.evaluate.simulation import simulation
-from trtq.accuracy.tasks.agreement import UserAgreement
+from trtq.accuracy.tasks.custom import UserAgreement
 from trtq.errors import InputError, TrtqError
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Feed
@@ -42,16 +43,16 @@ def load_metric(
         function = load_function(metric, "evaluate", "agreement")
         compares = function.__name__ == "agreement"
     else:
-        function, compares = metric, not _accepts(metric, 1) and _accepts(metric, 2)
+        function, compares = metric, not _accepts(metric, 1) and (_accepts(metric, 2) or _accepts(metric, 3))
     if not compares:
         return UserMetric(function, label, models, frozen, is_quantized, device)
 
-    def agreement(want: Feed, got: Feed) -> float:
+    def agreement(want: Feed, got: Feed, feed: Feed) -> float:
         with _blaming(label, "agreement(want, got)"):
-            value = float(function(want, got))
+            value = float(function(want, got) if _accepts(function, 2) else function(want, got, feed))
         return value if math.isfinite(value) else 0.0
 
-    return UserAgreement(tuple(tensor.name for tensor in models[0].outputs), agreement)
+    return UserAgreement(outputs=tuple(each.name for each in models[0].outputs), function=agreement)
 
 
 class UserMetric:

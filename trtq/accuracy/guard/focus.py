@@ -6,6 +6,8 @@ only a few of its sixty outputs, and those are the worst.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from trtq.accuracy.evaluate.readout import Readout
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +24,7 @@ from trtq.samples.store import Samples
 
 _RUNS = 8  # a sum over a whole tensor needs few
 _SHARPNESS = 3  # a power: the worst outputs are the last to pass, so they decide
+_DECIDING = 100.0  # of the worst output's weight
 _PASSING = 0.001  # of the worst output's weight, for one that meets the floor
 
 
@@ -33,14 +36,15 @@ def focused(
     runs: Sequence[int],
     *,
     shapes: Mapping[str, Shape],
-    weights: Mapping[str, Array],
+    readout: Readout,
+    deciding: Collection[str],
     device: str,
 ) -> Measured:
-    """`start`, with each layer's noise weighed by what the outputs that it reaches must lose.
+    """`start`, with each layer's noise weighed by what the readouts that it reaches must lose.
 
-    `weights` are a `Judge`'s.
+    No gradient shows what a changed decision costs, so the `deciding` tensors count the most.
     """
-    plan = start.plan
+    plan, weights = start.plan, readout.weights
     if start.low_db >= floor_db or len(weights) < 2 or not plan.quantized_layers:
         return start
     edges = quantized_edges(graph, plan.quantized_layers, ())
@@ -54,14 +58,14 @@ def focused(
             samples,
             chosen,
             shapes=shapes,
-            weights=weights,
+            readout=readout.with_weights(weights),
             edges=edges,
             device=device,
         ):
             totals.update({edge.node: each for edge, each in found.items() if np.isfinite(each)})
         return totals
 
-    excess = _excess_noise(start, floor_db, weights)
+    excess = _excess_noise(start, floor_db, weights) | dict.fromkeys(deciding, _DECIDING)
     alike = squared_gradients(weights)
     weighed = squared_gradients(
         {n: each * np.float32(excess[n] ** 0.5) for n, each in weights.items()}
@@ -78,7 +82,7 @@ def blaming(start: Measured, layers: Sequence[str]) -> Measured:
     """`start`, with the noise that nothing predicted shared among `layers`."""
     plan = start.plan
     predicted = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
-    excess = max(10 ** (-start.sqnr_db / 10) - predicted, 0.0)
+    excess = max(start.noise - predicted, 0.0)
     noises = {name: (plan.layers[name].noise or 0.0) + excess / len(layers) for name in layers}
     return Measured(_with_noises(plan, noises), start.accuracy)
 
@@ -89,7 +93,7 @@ def _excess_noise(
     """How far each judged tensor is past the noise that the floor allows, with 1 for the worst."""
     needed_db = floor_db + start.sqnr_db - start.low_db
     excess = dict.fromkeys(tensors, 0.0)
-    for output in start.accuracy.outputs:
+    for output in start.accuracy.readouts:
         name = output.part_of or output.name
         if name in excess:
             excess[name] = max(excess[name], 10 ** ((needed_db - output.sqnr_db) / 10) - 1)

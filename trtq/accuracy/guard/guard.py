@@ -6,6 +6,8 @@ The guard only edits plans. Its caller says how one is measured.
 
 from __future__ import annotations
 
+import statistics
+from trtq.accuracy.evaluate.goals import ALLOW_IT, missed_agreement, sampling_error
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +23,18 @@ from trtq.plan.plan import Plan
 from trtq.results import Accuracy
 from trtq.system.progress import log
 
+HARDLY_ANY = 0.25  # of the MACs, as all that is quantized
 MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its simulation
 NOISE_DB = 1.0  # a smaller difference between two plans could be chance
 _HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
 _MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
 _POOR_DB = 25.0  # below it a task's answers change, so any gain beyond chance is worth sparing for
 _WORTH_THE_BYTES_DB = 0.5
+_ENOUGH_IF_IT_AGREES_DB, _AGREES = 30.0, 0.99
+_MOST_EXCESS_NOISE = 2.5  # measured over predicted: 4 dB
+# A poor result may give up this much of the MACs, where that gains this much more than the usual.
+_MOST_MACS_IF_POOR, _WORTH_MORE_MACS_DB = 0.09, 4.0
+_TRIALS_TO_TAKE_BACK = 12
 _LOOSER = 1.5  # which costs the activations 3.5 dB, so it wins only where clipping costs more
 # A metric's shortfall, as the dB that steer the search. They decide no verdict.
 _METRIC_MET_DB = -3.0
@@ -47,6 +55,23 @@ class Measured(NamedTuple):
         """The figure that the floor is on."""
         return -math.inf if self.accuracy.low_db is None else self.accuracy.low_db
 
+    @property
+    def noise(self) -> float:
+        """The mean over the readouts, which is what the gradient pass predicts."""
+        figures = [each.sqnr_db for each in self.accuracy.readouts] or [self.sqnr_db]
+        return statistics.fmean(10 ** (-each / 10) for each in figures)
+
+    @property
+    def is_far_below_its_prediction(self) -> bool:
+        predicted = sum(self.plan.layers[name].noise or 0.0 for name in self.plan.quantized_layers)
+        return self.noise > _MOST_EXCESS_NOISE * predicted
+
+    @property
+    def keeps_the_task(self) -> bool:
+        """So that sparing would cost work for nothing."""
+        agrees = self.accuracy.agreement is not None and self.accuracy.agreement.value >= _AGREES
+        return self.sqnr_db >= (_ENOUGH_IF_IT_AGREES_DB if agrees else search.GOOD_ENOUGH_DB)
+
 
 @dataclass(frozen=True)
 class MetricTarget:
@@ -55,6 +80,7 @@ class MetricTarget:
     score: Callable[[Measured], float]
     reference: float
     max_drop: float
+    is_default: bool = False  # the user did not ask for it, and `reference` is the FP16 model's
 
 
 class _Trial(NamedTuple):
@@ -121,14 +147,18 @@ class Guard:
 
         `other_noise` is predicted noise that no layer answers for.
         """
-        if start.sqnr_db >= search.GOOD_ENOUGH_DB:
+        if start.keeps_the_task:
             return start
-        for trial in _sparing_trials(start, other_noise, costs):
+        usual = self._first_that_gains(start, start, _sparing_trials(start, other_noise, costs))
+        return self._first_that_gains(start, usual, _wider_trials(start, usual, other_noise, costs))
+
+    def _first_that_gains(self, start: Measured, best: Measured, trials: list[_Trial]) -> Measured:
+        for trial in trials:
             plan = self._sparing(start.plan, trial.layers, trial.reason)
             measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
-            if measured.sqnr_db - start.sqnr_db >= trial.least_gain_db:
+            if measured.sqnr_db - best.sqnr_db >= trial.least_gain_db:
                 return measured
-        return start
+        return best
 
     def hold(self, start: Measured, costs: SparingCosts = search.UNKNOWN_COSTS) -> Measured:
         """The plan with the least moved that meets the targets. Raises CheckError if none does."""
@@ -158,22 +188,49 @@ class Guard:
                 return NOISE_DB
             return max(goal - each.low_db, self._metric_shortfall_db(each))
 
+        def moving(layers: list[str]) -> Measured:
+            plan = self._sparing(start.plan, layers, "moved by the accuracy guard")
+            trial = self.measure(plan, f"Trying {len(layers)} of {len(order)} more layers in float")
+            return self._scored(trial) if trial.low_db >= self._floor else trial
+
         def try_moving(count: int) -> float:
-            plan = self._sparing(start.plan, order[:count], "moved by the accuracy guard")
-            tried[count] = self.measure(
-                plan, f"Trying {count} of {len(order)} more layers in float"
-            )
-            if tried[count].low_db >= self._floor:
-                tried[count] = self._scored(tried[count])
+            tried[count] = moving(order[:count])
             return shortfall_db(tried[count])
 
         noises = [start.plan.layers[name].noise or 0.0 for name in order]
         count = search.fewest_to_move(noises, try_moving, shortfall_db(start))
-        if count is not None:
-            return tried[count]
-        # Nothing had the margin to spare, but one may still meet the targets themselves.
-        passing = [each for each in tried.values() if self._meets(each)]
-        return max(passing, key=lambda each: each.low_db, default=tried[len(order)])
+        if count is None:  # no plan has the margin, and one may still meet the targets themselves
+            passing = [each for each in tried.values() if self._meets(each)]
+            return max(passing, key=lambda each: each.low_db, default=tried[len(order)])
+
+        # Predicted noise says little of a metric, or where it was far off. Then trials decide.
+        if start.low_db >= self._floor or start.is_far_below_its_prediction:
+            needed = search.fewest_needed(
+                order[:count], lambda some: shortfall_db(moving(some)) <= 0, _TRIALS_TO_TAKE_BACK
+            )
+            tried[count] = moving(needed) if len(needed) < count else tried[count]
+        return self._unless_for_nothing(tried[count], [tried[each] for each in sorted(tried)])
+
+    def _unless_for_nothing(self, found: Measured, tried: Sequence[Measured]) -> Measured:
+        """`found` may have given up nearly all layers for a metric that is better only by chance.
+        That is no result."""
+        agreement, least = found.accuracy.agreement, HARDLY_ANY * tried[0].plan.quantized_share
+        if self._metric is None or self._metric.is_default:  # which has allowed for chance
+            return found
+        if agreement is None or agreement.value != found.accuracy.metric:
+            return found
+        for each in tried if found.plan.quantized_share < least else ():
+            own = each.accuracy.agreement
+            if own is None or each.accuracy.metric is None or each.plan.quantized_share < least:
+                continue
+            if agreement.value - own.value <= sampling_error(own):
+                raise CheckError(
+                    f"the accuracy target cannot be met: {self._missed(each)}, with "
+                    f"{each.plan.quantized_share:.0%} of the work in {each.plan.format}. More "
+                    f"layers in float gain nothing beyond the noise of {own.count} cases.",
+                    "Nothing was written. Give more samples, or a wider --max-drop.",
+                )
+        return found
 
     def _after_widening(self, start: Measured, floated: Measured, costs: SparingCosts) -> Measured:
         """`floated` has no layer left to move, and still misses a target. FP16 may be the cause."""
@@ -213,7 +270,7 @@ class Guard:
             best = trial if is_enough(trial) else best
             return best is trial
 
-        search.fewest_to_widen(self._fp16_nodes(start.plan), try_widening)
+        search.fewest_needed(self._fp16_nodes(start.plan), try_widening)
         return best
 
     def _sparing(self, plan: Plan, layers: list[str], reason: str) -> Plan:
@@ -258,12 +315,18 @@ class Guard:
             return False
         return measured.low_db >= self._floor and self._metric_shortfall_db(measured) <= 0
 
+    def _missed(self, measured: Measured) -> str:
+        metric, accuracy = self._metric, measured.accuracy
+        if metric is None or measured.low_db < self._floor:
+            return missed_floor(accuracy, self._floor)
+        if metric.is_default:
+            return missed_agreement(accuracy.metric or 0.0, metric.reference)
+        return missed_metric(accuracy, metric.max_drop)
+
     def _failure(self, last: Measured) -> CheckError:
-        plan, accuracy = last
-        if self._metric is None or last.low_db < self._floor:
-            missed, remedies = missed_floor(accuracy, self._floor), ["lower --min-sqnr"]
-        else:
-            missed, remedies = missed_metric(accuracy, self._metric.max_drop), ["raise --max-drop"]
+        plan, missed, remedies = last.plan, self._missed(last), ["lower --min-sqnr"]
+        if self._metric is not None and last.low_db >= self._floor:
+            remedies = [ALLOW_IT if self._metric.is_default else "raise --max-drop"]
         pinned = plan.quantized_layers
         if plan.model_pairs:
             state = "with the Q/DQ nodes that the model came with"
@@ -306,11 +369,25 @@ def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) ->
     return trials
 
 
+def _wider_trials(start: Measured, usual: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+    """For a result that is still poor with the `usual` layers spared."""
+    if usual.sqnr_db >= _POOR_DB or costs.growth:
+        return []
+
+    def noise_left(quantized: Collection[str]) -> float:
+        return sum(start.plan.layers[name].noise or 0.0 for name in quantized) + other_noise
+
+    layers = search.cheap_and_harmful(start.plan, other_noise, costs, _MOST_MACS_IF_POOR)
+    left = noise_left(set(start.plan.quantized_layers).difference(layers))
+    is_promising = left < noise_left(usual.plan.quantized_layers) * 10 ** (-_WORTH_MORE_MACS_DB / 10)
+    return [_Trial(layers, _WORTH_MORE_MACS_DB)] if is_promising else []
+
+
 def _may_gain(start: Measured, layers: list[str], other_noise: float, gain_db: float) -> bool:
     """Whether sparing `layers` would gain that much at best: if they cause twice what is predicted
     of them, and all the noise that nothing predicted."""
     noises = {name: start.plan.layers[name].noise or 0.0 for name in start.plan.quantized_layers}
-    measured, predicted = 10 ** (-start.sqnr_db / 10), sum(noises.values()) + other_noise
+    measured, predicted = start.noise, sum(noises.values()) + other_noise
     left = min(predicted, measured) * (1 - 2 * sum(noises[name] for name in layers) / predicted)
     return left <= measured * 10 ** (-gain_db / 10)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.evaluate.goals import ALLOW_IT, MOST_DISAGREEMENT, missed_agreement
 from trtq.accuracy.evaluate.evaluator import Evaluator, Figure
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard.costs import sparing_costs
@@ -15,8 +16,9 @@ from trtq.results import Accuracy
 from trtq.samples.split import split_runs
 
 
-def guard_for(variant: Variant, evaluator: Evaluator) -> Guard:
-    """One that tries other plans on the same graph, target and interface."""
+def guard_for(variant: Variant, evaluator: Evaluator, metric: MetricTarget | None = None) -> Guard:
+    """One that tries other plans on the same graph, target and interface. `metric` is a goal to
+    hold if the user set none."""
 
     def measure(plan: Plan, label: str) -> Accuracy:
         return evaluator.accuracy(variant.with_plan(plan), label)
@@ -28,11 +30,11 @@ def guard_for(variant: Variant, evaluator: Evaluator) -> Guard:
         narrow = variant.with_plan(plan).as_run().completed()[1].fp16
         return [node.name for node in variant.source.nodes if node.name in narrow]
 
-    goals, metric = evaluator.goals, None
+    goals = evaluator.goals
     if goals.max_drop is not None:
         metric = MetricTarget(score, evaluator.float_metric, goals.max_drop)
     rounds_io = bool(variant.interface.fp16)
-    return Guard(variant.source, measure, goals.floor_db, metric, fp16_nodes, rounds_io=rounds_io)
+    return Guard(variant.source, measure, evaluator.floor_db, metric, fp16_nodes, rounds_io=rounds_io)
 
 
 def hold(variant: Variant, evaluator: Evaluator, label: str = "Measuring accuracy") -> Variant:
@@ -70,20 +72,29 @@ def _searched(variant: Variant, evaluator: Evaluator) -> Figure:
     start = focused(
         graph,
         start,
-        evaluator.goals.floor_db,
+        evaluator.floor_db,
         evaluator.samples,
         split_runs(evaluator.samples).fitted,
         shapes=evaluator.shapes,
-        weights=evaluator.judge().weights,
+        readout=evaluator.judge().readout,
+        deciding=evaluator.judge().tensors.deciding,
         device=evaluator.goals.criteria.device,
     )
-    found = guard.hold(start, costs).plan
+    held = guard.hold(start, costs)
+    if fp16 := evaluator.agreement_to_reach(variant, held.accuracy):
+        target = MetricTarget(_agreement, fp16.value, MOST_DISAGREEMENT, is_default=True)
+        held = guard_for(variant, evaluator, target).hold(held, costs)
+    found = held.plan
     moved = [name for name in plan.quantized_layers if found.layers[name].spared]
     return Figure(
         evaluator.accuracy(variant),
         spared={n: found.layers[n].reason for n in moved if not found.layers[n].is_quantized},
         widened={name: reason for name, reason in found.fp32.items() if name not in plan.fp32},
     )
+
+
+def _agreement(measured: Measured) -> float:
+    return measured.accuracy.agreement.value if measured.accuracy.agreement else 0.0
 
 
 def _with_moves(variant: Variant, figure: Figure) -> Variant:
@@ -106,3 +117,6 @@ def require_held(variant: Variant, accuracy: Accuracy, evaluator: Evaluator, sub
         remedy = "Nothing was written. Calibrate again with --calib and a lower --min-sqnr."
         raise CheckError(f"for {subject}, {figure.failure}", remedy)
     evaluator.goals.require(accuracy, subject)
+    if (fp16 := evaluator.agreement_to_reach(variant, accuracy)) and accuracy.agreement:
+        missed = missed_agreement(accuracy.agreement.value, fp16.value)
+        raise CheckError(f"in {subject}, {missed}.", f"It was not written. To accept that, {ALLOW_IT}.")

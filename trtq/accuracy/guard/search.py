@@ -24,7 +24,6 @@ _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
 _LEAST_SHARE = 0.02  # of the remaining noise, beyond its share of the MACs, to be worth sparing
 _MOST_TRIALS = 10
-_MOST_WIDENING_TRIALS = 32
 
 
 def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
@@ -41,14 +40,16 @@ def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
     return sorted(free, key=lambda name: -(free[name].noise or 0) / cost(name))
 
 
-def cheap_and_harmful(plan: Plan, other_noise: float, costs: SparingCosts) -> list[str]:
+def cheap_and_harmful(
+    plan: Plan, other_noise: float, costs: SparingCosts, most_macs: float = MOST_MACS
+) -> list[str]:
     """The handful of layers within the budgets whose noise is greatest, if that is worth having.
 
     `other_noise` is predicted noise that no layer answers for.
     """
     noise = {name: plan.layers[name].noise or 0.0 for name in plan.quantized_layers}
     macs = plan.layer_macs
-    budget, total = MOST_MACS * sum(macs.values()), sum(noise.values()) + other_noise
+    budget, total = most_macs * sum(macs.values()), sum(noise.values()) + other_noise
     most_conversions = max(MOST_CONVERSIONS, _FEW_LAYERS / max(len(noise), 1))
 
     def is_affordable(names: Sequence[str]) -> bool:
@@ -118,13 +119,13 @@ def fewest_to_move(
     return passing if passing <= len(noises) else None
 
 
-def fewest_to_widen(nodes: Sequence[str], is_enough: Callable[[list[str]], bool]) -> list[str]:
-    """A few of `nodes`, all of which together are enough in FP32.
+def fewest_needed(nodes: Sequence[str], is_enough: Callable[[list[str]], bool], trials: int = 32) -> list[str]:
+    """A few of `nodes`, all of which together are enough.
 
     This is delta debugging: leave out a stretch of nodes, and halve it if the rest is not enough.
     """
     kept, stretches = list(nodes), deque(_halves(nodes))
-    for _ in range(_MOST_WIDENING_TRIALS):
+    for _ in range(trials):
         if not stretches:
             break
         stretch = stretches.popleft()

@@ -6,6 +6,8 @@ error there matters. Every later choice of recovery is made from these tables, w
 
 from __future__ import annotations
 
+from trtq.accuracy.evaluate.readout import Readout
+from trtq.accuracy.calibration.padding import Counted
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
@@ -66,7 +68,7 @@ def run_probe(
     wanted: Wanted,
     *,
     shapes: Mapping[str, Shape],
-    weights: Mapping[str, Array],
+    readout: Readout,
     edges: Sequence[Edge],
     device: str,
 ) -> tuple[Probe, Observations]:
@@ -83,7 +85,7 @@ def run_probe(
         samples,
         probe_runs(runs, shapes, edges, _MOST_RUNS),
         shapes=shapes,
-        weights=weights,
+        readout=readout,
         edges=edges,
         device=device,
         thinning=thinning,
@@ -127,8 +129,13 @@ class _Sums:
         """Several threads may call this at once."""
         pairs = {}
         for name, slopes in found.slopes.items():
-            stride = self._strides.get(name, 1)
-            x = by_channel(found.values[name], self._axes[name])[:, :, position % stride :: stride]
+            stride, axis, counted = self._strides.get(name, 1), self._axes[name], found.counted
+            if stride == 1:
+                x, slopes = (counted.select(each, axis) for each in (found.values[name], slopes))
+                x = by_channel(x, axis)
+            else:  # thinning has lost the tokens' places
+                x = by_channel(found.values[name], axis)[:, :, position % stride :: stride]
+                x, slopes = map(Counted(counted.rows).select, (x, slopes.reshape(x.shape)))
             pairs[name] = np.ascontiguousarray(x), slopes.reshape(x.shape)
         found.values, found.slopes = {}, {}
         return _Run(found, pairs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trtq.accuracy.evaluate.readout import Readout
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -75,7 +76,7 @@ def recover(
     *,
     settings: PlanSettings,
     decisions: Mapping[str, Decision],
-    output_weights: Mapping[str, Array],
+    readout: Readout,
     edges: Sequence[Edge],
     shapes: Mapping[str, Shape],
     device: str,
@@ -84,7 +85,7 @@ def recover(
 ) -> tuple[CalibrationStats, CalibrationStats]:
     """The statistics of `runs`: plain, and with the sensitivities and the techniques' adjustments.
 
-    `output_weights` are a `Judge`'s. `kept` are the pairs that the model came with.
+    `kept` are the pairs that the model came with.
     """
     techniques, axes = enabled_techniques(settings.disabled), channel_axes(graph, edges, shapes)
 
@@ -99,7 +100,7 @@ def recover(
     needing = [rows for each in techniques for rows in each.needs(layers, formats.weights).rows]
     with InputRows(needing, len(runs)) as rows:
         wanted = Wanted(
-            tensors=list(axes), watched=tensors_to_watch(graph), axes=axes, tap=rows.add
+            tensors=list(axes), watched=tensors_to_watch(graph), axes=axes, tap=rows.add, padding=readout.padding
         )
         probe, observed = run_probe(
             graph,
@@ -107,7 +108,7 @@ def recover(
             runs,
             wanted,
             shapes=shapes,
-            weights=output_weights,
+            readout=readout,
             edges=edges,
             device=device,
         )
@@ -129,6 +130,8 @@ def recover(
         first, second = second | first, first | second  # a rare branch may be in one half only
         halves = {name: (first[name], second[name]) for name in axes}
 
+        judged = [name for sources in readout.sources.values() for name in sources]
+
         def evidence_for(formats: FittedFormats) -> Evidence:
             return Evidence(
                 graph=graph,
@@ -139,7 +142,7 @@ def recover(
                 readers=readers,
                 shapes=shapes,
                 peaks=observed.peaks,
-                fixed=[*output_weights, *(tensor.name for tensor in graph.outputs)],
+                fixed=[*judged, *(tensor.name for tensor in graph.outputs)],
                 locked=locked,
                 halves=halves,
                 probe=probe,

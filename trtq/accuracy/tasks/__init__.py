@@ -1,1 +1,1 @@
-"""What a model's outputs are for, and agreement in those terms."""
+"""What each kind of task reads from a model's outputs. A new task is one file in this folder."""

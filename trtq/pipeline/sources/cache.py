@@ -49,7 +49,7 @@ def has_same_stats(cached: Cached, origin: Origin, settings: PlanSettings) -> bo
     operators may have changed in ways that nothing shows."""
 
     def gathered_by(origin: Origin, settings: PlanSettings) -> tuple[object, ...]:
-        how = settings.fast, settings.disabled, settings.custom_ops
+        how = settings.fast, settings.disabled, settings.custom_ops, settings.task
         return origin.digest, origin.device, how, settings.full_format
 
     entry = cached.entry
@@ -58,10 +58,11 @@ def has_same_stats(cached: Cached, origin: Origin, settings: PlanSettings) -> bo
 
 
 def has_same_result(cached: Cached, origin: Origin, settings: PlanSettings) -> bool:
-    """And its plan and figures. A metric may have data of its own, and samples are named."""
+    """And its plan and figures. The user's metric may have changed, and samples are named."""
     entry = cached.entry
     is_alike = entry.settings == settings and entry.origin.names == origin.names
-    return is_alike and not settings.metric and has_same_stats(cached, origin, settings)
+    is_ours = settings.task is not None or settings.metric is None
+    return is_alike and is_ours and has_same_stats(cached, origin, settings)
 
 
 def check_stats(graph: Graph, stats: CalibrationStats, origin: str) -> None:

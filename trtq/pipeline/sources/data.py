@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from trtq.accuracy.calibration.padding import find_padding
+from trtq.ort.session import Session
+from trtq.ort.plugins import runnable_part
 import enum
 from collections.abc import Mapping
 from dataclasses import replace
@@ -45,7 +49,6 @@ from trtq.store.cache import Cached, Origin
 from trtq.system.progress import log, warn
 from trtq.targets.target import DEFAULT_TARGET, Target
 
-_MOST_EXCESS_NOISE = 2.5  # measured over predicted: 4 dB
 
 
 class Use(enum.Enum):
@@ -146,7 +149,9 @@ class _Calibration:
         graph, samples = self._graph, self._samples
         if stats is None:
             axes, runs = channel_axes(graph, self._edges, self._shapes), range(len(samples))
-            stats = observe(graph, samples, runs, self._shapes, axes=axes, device=self._device)
+            session = functools.cache(lambda: Session(runnable_part(graph).clone(), self._device, once=True))
+            padding = find_padding(samples, lambda feed: session()(feed))
+            stats = observe(graph, samples, runs, self._shapes, axes=axes, padding=padding, device=self._device)
         warn_if_mixed_blindly(self._settings)
         return self._draft(stats), stats
 
@@ -188,7 +193,7 @@ class _Calibration:
             self._split.fitted,
             settings=self._settings,
             decisions=self._decisions,
-            output_weights=judge.weights,
+            readout=judge.readout,
             edges=self._edges,
             shapes=self._shapes,
             device=self._device,
@@ -266,7 +271,4 @@ def _refitted(graph: Graph, choices: Plan, stats: CalibrationStats, settings: Pl
 
 
 def _is_far_below_its_prediction(measured: Measured) -> bool:
-    plan = measured.plan
-    predicted = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
-    noise = 10 ** (-measured.sqnr_db / 10)
-    return measured.sqnr_db < search.GOOD_ENOUGH_DB and noise > _MOST_EXCESS_NOISE * predicted
+    return measured.sqnr_db < search.GOOD_ENOUGH_DB and measured.is_far_below_its_prediction

@@ -2,8 +2,8 @@
 
 Each model's detections, after NMS, are looked for among all of the other's candidates of the same
 class. One counts by the share of the IoU levels that its best match reaches, so a box that is found
-but loose counts in part. The other's score may be a little lower: a detection that sits at the
-threshold is not lost by a hair.
+but loose counts in part. So does one whose score differs by over a fifth, and no less: a detection
+that sits at the threshold is not lost by a hair.
 """
 
 from __future__ import annotations
@@ -14,15 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtq.accuracy.tasks.agreement import Task
 from trtq.graph.signature import Array, Feed
 
-_THRESHOLDS = (
-    0.25,
-    0.1,
-    0.05,
-    0.01,
-)  # the usual one, and lower ones for samples with little in them
+_THRESHOLDS = (0.25, 0.1, 0.05, 0.01)  # the usual one, and those for samples with little in them
 _ENOUGH_DETECTIONS = 10
 _SCORE_SLACK = 0.8
 _NMS_IOU = 0.45
@@ -45,51 +39,24 @@ class Candidates(NamedTuple):
         return Candidates(*(each[chosen] for each in self))
 
 
-Decoder = Callable[[Feed], list[Candidates]]
+def fitting_threshold(images: Sequence[Candidates]) -> float:
+    """The highest at which the float model finds enough."""
+    for threshold in _THRESHOLDS:
+        if sum(len(detections(each, threshold).scores) for each in images) >= _ENOUGH_DETECTIONS:
+            break
+    return threshold
 
 
-@dataclass
-class Boxes(Task):
-    outputs: tuple[str, ...]
-    decode: Decoder
-    threshold: float
-    kind = "boxes"
-
-    @staticmethod
-    def fitted_to(outputs: tuple[str, ...], decode: Decoder, references: Sequence[Feed]) -> Boxes:
-        """With the highest threshold at which the float model finds enough."""
-        images = [image for each in references for image in decode(each)]
-        for threshold in _THRESHOLDS:
-            if (
-                sum(len(_detections(image, threshold).scores) for image in images)
-                >= _ENOUGH_DETECTIONS
-            ):
-                break
-        return Boxes(outputs, decode, threshold)
-
-    def compare(self, want: Feed, got: Feed) -> tuple[float, int]:
-        found: list[float] = []
-        for first, second in zip(self.decode(want), self.decode(got), strict=True):
-            for own, other in (first, second), (second, first):
-                candidates = other.above(_SCORE_SLACK * self.threshold)
-                best = _overlaps(_detections(own, self.threshold), candidates).max(1, initial=0)
-                found += (best[:, None] >= _IOU_LEVELS).mean(1).tolist()
-        return sum(found), len(found)
+def matches(own: Candidates, other: Candidates, threshold: float) -> list[float]:
+    """For each of one model's detections in an image, from 0 to 1, how well the other has it."""
+    found, candidates = detections(own, threshold), other.above(_SCORE_SLACK * threshold)
+    placed = (_overlaps(found, candidates)[..., None] >= _IOU_LEVELS).mean(-1)
+    ratios = found.scores[:, None] / candidates.scores
+    confidence = np.minimum(np.minimum(ratios, 1 / ratios) / _SCORE_SLACK, 1)
+    return list((placed * confidence).max(1, initial=0))
 
 
-@dataclass
-class KeptIndices(Task):
-    """NonMaxSuppression's own output: the share of its rows that the other model has too."""
-
-    outputs: tuple[str, ...]
-    kind = "boxes"
-
-    def compare(self, want: Feed, got: Feed) -> tuple[float, int]:
-        first, second = (set(map(tuple, each[self.outputs[0]].tolist())) for each in (want, got))
-        return 2 * len(first & second), len(first) + len(second)
-
-
-def _detections(image: Candidates, threshold: float) -> Candidates:
+def detections(image: Candidates, threshold: float) -> Candidates:
     """What is left after NMS within each class."""
     candidates = image.above(threshold)
     overlaps = _overlaps(candidates, candidates)
