@@ -16,7 +16,7 @@ from tests.plan.test_attention_blocks import PRODUCTS, transformer
 from trtq.engine import compiling
 from trtq.report.terminal import format_summary
 from trtq.results import Fallback
-from trtq.store.fallback_file import BuildKey, fallback_path, find_fallback
+from trtq.store.remembered import BuildKey, fallback_path, find_fallback
 
 STORED = Path(__file__).parents[1] / "stored" / "fallback-format1.json"
 

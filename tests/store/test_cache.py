@@ -141,6 +141,14 @@ def test_use_names_the_ids_that_there_are():
     assert run_cache_use("net.onnx", id_of("data")[:3].upper()).current
 
 
+def test_a_damaged_entry_cannot_be_made_current():
+    path, _ = keep("data")
+    id = id_of("data")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(trtq.InputError, match=r"damaged.*cannot be made current"):
+        run_cache_use("net.onnx", id)
+
+
 @pytest.mark.parametrize("folder", ["format1", "format2"])
 def test_an_earlier_releases_entry_is_found_kept_and_restored(folder):
     old = Path("calib_cache", OLD_NAME)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from trtq.store import cache_folder
 from trtq.store.cache import EntryFault, UnusableEntry, cache_folders, is_newer
 from trtq.store.cache_folder import EntryFile
 from trtq.store.current_entry import FolderState, state_of
-from trtq.store.tuning_file import prune_tunings
+from trtq.store.remembered import prune_tunings
 from trtq.system import files
 from trtq.system.progress import warn
 
@@ -126,15 +125,13 @@ def _chosen(
             f"{places} has {count} entry {id[:40]!r} for {source.name}. Give one of "
             f"{', '.join(ids)}; `trtq cache list` describes them."
         )
-    for file in matching[:-1]:  # each folder may have a copy
-        with contextlib.suppress(UnusableEntry):
+    for file in matching:  # each folder may have a copy
+        try:
             file.read(source)
             return file
-    try:
-        matching[-1].read(source)
-    except UnusableEntry as error:
-        raise InputError(f"{error}, so it cannot be made current.") from None
-    return matching[-1]
+        except UnusableEntry as error:
+            problem = error
+    raise InputError(f"{problem}, so it cannot be made current.")
 
 
 def _prunable(state: FolderState, source: ModelSource | None) -> list[EntryFile]:

@@ -14,7 +14,7 @@ from trtq.errors import BuildError, TrtqError
 from trtq.pipeline.job import BuildJob
 from trtq.pipeline.prepare import Prepared
 from trtq.results import Fallback
-from trtq.store.fallback_file import BuildKey, find_fallback, write_fallback
+from trtq.store.remembered import BuildKey, find_fallback, write_fallback
 from trtq.system.progress import log, warn
 
 

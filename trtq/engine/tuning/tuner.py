@@ -17,8 +17,7 @@ from trtq.engine.tuning.trials import Trial, as_row, try_candidate, try_default
 from trtq.errors import BuildError, CheckError, TrtqError
 from trtq.pipeline.prepare import Prepared
 from trtq.results import Candidate, Fallback, Move, Outcome, Timing, Tuning
-from trtq.store.fallback_file import find_fallback
-from trtq.store.tuning_file import StoredTuning, find_tuning, write_tuning
+from trtq.store.remembered import StoredTuning, find_fallback, find_tuning, write_tuning
 from trtq.system import files
 from trtq.system.progress import log, warn
 

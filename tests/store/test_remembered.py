@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 from trtq.results import Fallback, Move
-from trtq.store.fallback_file import BuildKey
-from trtq.store.tuning_file import find_tuning, tuning_path
+from trtq.store.remembered import BuildKey, find_tuning, tuning_path
 
 STORED = Path(__file__).parents[1] / "stored" / "tuning-format1.json"
 KEY, QUESTION = BuildKey("0" * 64, "TensorRT 10.16.0.72", "Orin"), "1" * 64
