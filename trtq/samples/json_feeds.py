@@ -15,7 +15,7 @@ import numpy as np
 
 from trtq.errors import InputError
 from trtq.samples.columns import DAMAGE, check_unpacked_size
-from trtq.samples.text import read_text
+from trtq.samples.text import json_mistake, read_text
 
 
 def read_feeds(path: Path) -> Any:
@@ -39,27 +39,14 @@ def read_feeds(path: Path) -> Any:
         feeds = json.loads(read_text(path), object_hook=decode)
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({_cause(error)}). "
-            "Mend it, or save it again with Polygraphy's --save-inputs."
+            f"{path} is not valid JSON: {json_mistake(error)}. Mend it, or save it again with "
+            "Polygraphy's --save-inputs."
         ) from None
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is not a list of feeds: {error}. Save it again.") from None
     if not isinstance(feeds, (list, dict)):
         raise InputError(f"{path} is not a list of feeds. Write [{{input name: array}}, ...].")
     return feeds
-
-
-def _cause(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if not rest.strip():
-        return "the file ends early" if before else "the file is empty"
-    if rest.startswith(("//", "/*", "#")):
-        return "JSON has no comments"
-    if rest.startswith("```"):
-        return "remove the Markdown fence"
-    if before.endswith(",") and rest[0] in "]}":
-        return f"a trailing comma before {rest[0]}"
-    return f"{error.msg}, found {rest[:20]!r}"
 
 
 def _array(text: str, path: Path, unpacked: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from pathlib import Path
@@ -54,3 +55,21 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     """The lines that are not blank, numbered as an editor shows them."""
     lines = enumerate(re.split(r"\r*\n|\r", text), 1)
     return [(number, line.lstrip("\ufeff")) for number, line in lines if line.strip()]
+
+
+def json_mistake(error: json.JSONDecodeError) -> str:
+    """Its line and column, and what is wrong there."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    cause = f"{error.msg}, found {rest[:20]!r}"
+    if not rest.strip():
+        cause = "the file ends early" if before else "the file is empty"
+    elif rest.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments"
+    elif rest.startswith("```"):
+        cause = "remove the Markdown fence"
+    elif re.match(r"<{7}|={7}|>{7}", rest):
+        cause = "a merge conflict"
+    elif before.endswith(",") and rest[0] in "]}":
+        cause = "a trailing comma"  # Python points at the bracket, which may be lines further down
+        error = json.JSONDecodeError(cause, error.doc, len(before) - 1)
+    return f"line {error.lineno}, column {error.colno}: {cause}"

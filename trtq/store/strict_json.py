@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter
 from typing import IO, Any
 
+from trtq.samples.text import json_mistake
 from trtq.store.codec import Malformed
 
 MOST_BYTES = 128 << 20  # and twice the file's size, since a large model has a large plan
@@ -24,7 +24,7 @@ def read_json(stream: IO[bytes], file_size: int = 0) -> Any:
     try:
         return json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise Malformed(_located(error)) from None
+        raise Malformed(json_mistake(error)) from None
     except RecursionError:
         raise Malformed("it is nested too deeply") from None
     except ValueError as error:  # bytes that are not text, or a number of thousands of digits
@@ -50,13 +50,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
         raise Malformed(f"an object has the key {key[:80]!r} twice")
     return record
-
-
-def _located(error: json.JSONDecodeError) -> str:
-    """Python points at the bracket after a trailing comma, which may be lines further down."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
-    if before.endswith(",") and rest.startswith(("]", "}")):
-        error = json.JSONDecodeError("a trailing comma", error.doc, len(before) - 1)
-    elif re.match(r"<{7}|={7}|>{7}", rest):
-        error = json.JSONDecodeError("a merge conflict", error.doc, error.pos)
-    return f"line {error.lineno}, column {error.colno}: {error.msg}"
