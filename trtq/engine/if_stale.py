@@ -12,8 +12,6 @@ from trtq.engine.building import Building, Usual
 from trtq.engine.tensorrt.build.builder import Compiled
 from trtq.engine.tuning.tuner import prepare_again
 from trtq.errors import InputError
-from trtq.graph.signature import declared_shapes
-from trtq.graph.source import metadata_of
 from trtq.pipeline.planning import PASS_DATA
 from trtq.pipeline.request import check_outputs
 from trtq.report.files import write_report
@@ -65,12 +63,9 @@ def _lacks_its_measurement(building: Building, stored: Report) -> bool:
 
 
 def _keep(building: Building, stored: Report) -> Report:
-    source = building.job.model.source
     report = replace(
         stored,
         output=str(building.engine),
-        dimensions=declared_shapes(stored.interface.specs(source.inputs)),
-        metadata=metadata_of(source),
         triton_plan=building.serve(stored, is_new=False),
         stale=None,
         up_to_date=True,
