@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -44,22 +44,12 @@ class Piece(NamedTuple):
     offset: int = 0
 
 
-class Column(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def pieces(self, shape: Shape, count: int) -> Generator[Piece, None, None]:
-        """The first `count` consecutive parts of `shape`, in C order."""
-
-
 class MemoryColumn:
     def __init__(self, array: Array) -> None:
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
 
     def pieces(self, shape: Shape, count: int) -> Generator[Piece, None, None]:
+        """The first `count` consecutive parts of `shape`, in C order."""
         size, row = math.prod(shape), math.prod(self.shape[1:])
         by_rows = bool(self.shape) and row > 0 and size % row == 0  # spares a strided array a copy
         array, step = (self._array, size // row) if by_rows else (self._array.reshape(-1), size)
@@ -95,6 +85,9 @@ class FileColumn:
             copy.flush()
             mapped = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
             yield from MemoryColumn(np.asarray(mapped)).pieces(shape, count)
+
+
+Column: TypeAlias = MemoryColumn | FileColumn
 
 
 @contextlib.contextmanager

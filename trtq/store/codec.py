@@ -10,9 +10,7 @@ import base64
 import hashlib
 import io
 import os
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -100,10 +98,8 @@ def _pack(arrays: Mapping[str, Any]) -> str:
 def _unpack(text: Any) -> dict[str, Array]:
     import numpy as np
 
-    damage = (
-        *(EOFError, MemoryError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError),
-        *(ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
-    )
+    from trtq.samples.columns import DAMAGE
+
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(base64.b64decode(text))) as archive:
             members = archive.zip.infolist() if archive.zip else []
@@ -113,7 +109,7 @@ def _unpack(text: Any) -> dict[str, Array]:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except Malformed:
         raise
-    except damage as error:
+    except (*DAMAGE, MemoryError, OverflowError) as error:
         raise Malformed(f"its `arrays` are damaged: {error}") from None
     if any(array.dtype.kind not in "fi" for array in arrays.values()):
         raise Malformed("its `arrays` hold something other than numbers")

@@ -24,6 +24,8 @@ _FLOAT_TYPES = ("fp16", "fp32")
 _METHODS = (*METHODS, "model", "table", "none")
 _DIGEST = re.compile("[0-9a-f]{64}")
 _LARGEST_FP32 = 3.4028235e38
+# A `StoredPlan` has these fields of a `Plan` as they are.
+_UNCHANGED = [each.name for each in fields(Plan) if each.name not in ("format", "layers")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,20 +130,8 @@ def to_stored(plan: Plan) -> StoredPlan:
         if not math.isfinite(decision.noise or 0):  # JSON has no such number
             shared["noise"] = None
         layers.append(StoredLayer(name=name, precision=decision.precision, **shared))
-    return StoredPlan(
-        model=plan.model,
-        method=plan.method,
-        remainder=plan.remainder,
-        quantized_format=plan.format,
-        block_size=plan.block_size,
-        layers=tuple(layers),
-        groups=plan.groups,
-        residuals=plan.residuals,
-        fp32=plan.fp32,
-        model_pairs=plan.model_pairs,
-        recovery=plan.recovery,
-        made_up=plan.made_up,
-    )
+    unchanged = {name: getattr(plan, name) for name in _UNCHANGED}
+    return StoredPlan(quantized_format=plan.format, layers=tuple(layers), **unchanged)
 
 
 def from_stored(stored: StoredPlan) -> Plan:
@@ -159,21 +149,8 @@ def from_stored(stored: StoredPlan) -> Plan:
             edited[layer.name] = decision.in_float("--plan", activations=spec, spared=False)
         elif decision.precision != precision:
             edited[layer.name] = decision.in_float("--plan", float_type=precision)
-    plan = Plan(
-        model=stored.model,
-        method=stored.method,
-        remainder=stored.remainder,
-        format=stored.quantized_format,
-        block_size=stored.block_size,
-        layers=layers,
-        groups=stored.groups,
-        residuals=stored.residuals,
-        model_pairs=stored.model_pairs,
-        fp32=stored.fp32,
-        recovery=stored.recovery,
-        made_up=stored.made_up,
-    )
-    return plan.with_layers(edited)
+    unchanged = {name: getattr(stored, name) for name in _UNCHANGED}
+    return Plan(format=stored.quantized_format, layers=layers, **unchanged).with_layers(edited)
 
 
 def write_plan(path: Path, plan: TargetPlan, content_digest: str = "") -> None:
