@@ -45,11 +45,21 @@ class ChildDied(Exception):
         super().__init__(self.how)
 
 
+class ChildHung(ChildDied):
+    """The child was stopped, since its time was up."""
+
+    def __init__(self, timeout_s: float, output: str) -> None:
+        self.killed, self.output = False, output
+        self.how = f"gave no answer in {timeout_s:.0f} s"
+        Exception.__init__(self, self.how)
+
+
 def call_in_child(
     function: str,
     argument: Any,
     on_event: Send = lambda kind, value: None,
     environment: Mapping[str, str] | None = None,
+    timeout_s: float | None = None,
 ) -> Any:
     """Return `function(argument, send)`, where `function` is written `module:name`.
 
@@ -68,14 +78,27 @@ def call_in_child(
             )
         except OSError as error:
             raise errors.MachineError(f"cannot start {sys.executable}: {error}.") from None
+        is_late = threading.Event()
+
+        def stop() -> None:
+            is_late.set()
+            child.kill()
+
+        timer = threading.Timer(timeout_s or 0, stop)
         with child:
             try:
+                if timeout_s is not None:
+                    timer.start()
                 return _converse(child, request, on_event)
             except EOFError:
                 status = child.wait()
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 1500))
-                raise ChildDied(status, output.read().decode(errors="replace").strip()) from None
+                last_words = output.read().decode(errors="replace").strip()
+                if is_late.is_set():
+                    raise ChildHung(timer.interval, last_words) from None
+                raise ChildDied(status, last_words) from None
             finally:
+                timer.cancel()
                 child.kill()
                 child.wait()
 
@@ -146,8 +169,14 @@ def serve() -> None:
 
 
 def _die_with_parent() -> None:
+    """The parent's pipe moves off standard input first. On Windows, a library that looks at that
+    as it loads, as NumPy's does, waits for any read of it that is under way."""
+    parent = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+
     def wait_for_hangup() -> None:
-        os.read(0, 1)
+        os.read(parent, 1)
         os._exit(1)
 
     threading.Thread(target=wait_for_hangup, daemon=True).start()
