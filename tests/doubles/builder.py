@@ -1,5 +1,6 @@
 """A double of TensorRT's builder. Its plan is the ONNX model and a record of how it was asked."""
 
+import ctypes
 import json
 import math
 import os
@@ -14,6 +15,8 @@ from tests.doubles.checked import IS_8, VERSION, Checked, fault, real, start
 from tests.doubles.network import INetworkDefinition, dimensions
 from tests.doubles.plans import pack
 from tests.doubles.refusals import refusal
+
+LEAN_LIBRARY = f"libnvinfer_lean.so.{VERSION.partition('.')[0]}"
 
 
 class IOptimizationProfile(Checked):
@@ -108,6 +111,12 @@ class Builder(Checked):
         if fault("refuse") or (network._strongly_typed and config._flags & {"INT8", "FP16"}):
             self._logger.log(real.ILogger.ERROR, "10: no tactic fits: insufficient workspace")
             return None
+        if "VERSION_COMPATIBLE" in config._flags or fault("library"):
+            try:
+                ctypes.CDLL(LEAN_LIBRARY)
+            except OSError as error:
+                self._logger.log(real.ILogger.ERROR, f"6: Unable to load library: {error}")
+                return None
         if reason := refusal(network._model):
             self._logger.log(real.ILogger.ERROR, reason)
             return None
@@ -128,6 +137,8 @@ class Builder(Checked):
                 if layer.__dict__.get("precision") == layer._output_type == real.float32
             ],
         }
+        if "name" in network.__dict__:
+            record["name"] = network.name
         if config._capabilities:
             record["capabilities"] = config._capabilities
         if config._timings is not None:

@@ -3,6 +3,7 @@
 "a" holds if the node a is quantized, "a b" if both are, and "*" if any node is. "a @1" holds only
 in profile 1. DOUBLE_JITTER is a fraction that runs take more and less in turn. DOUBLE_DRIFT is
 the factor by which each run, of whatever engine, scales the time of all later ones.
+DOUBLE_SPELL is how many runs in a row take the same part of the jitter.
 """
 
 import itertools
@@ -12,9 +13,10 @@ import os
 _RUNS = itertools.count()
 
 
-def favour(costs, jitter=0.0, drift=1.0):
+def favour(costs, jitter=0.0, drift=1.0, spell=1):
     os.environ["DOUBLE_CLOCK"] = json.dumps(costs)
     os.environ |= {"DOUBLE_JITTER": str(jitter), "DOUBLE_DRIFT": str(drift)}
+    os.environ["DOUBLE_SPELL"] = str(spell)
 
 
 def quantized_nodes(model):
@@ -28,7 +30,8 @@ class Clock:
         self._facts = quantized | {"*"} if quantized else set()
         self._costs = json.loads(os.environ.get("DOUBLE_CLOCK", "{}"))
         jitter = float(os.environ.get("DOUBLE_JITTER", 0))
-        self._factors = itertools.cycle([1, 1 + jitter, 1 - jitter])
+        spell = int(os.environ.get("DOUBLE_SPELL", 1))
+        self._factors = itertools.cycle([1] * spell + [1 + jitter] * spell + [1 - jitter] * spell)
         self._drift = float(os.environ.get("DOUBLE_DRIFT", 1))
 
     def latency_ms(self, base_ms, profile):

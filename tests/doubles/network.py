@@ -52,7 +52,8 @@ class ITensor(Checked):
     def shape(self, sizes):
         (value,) = (v for v in self._network._model.graph.input if v.name == self._name)
         for dimension, size in zip(value.type.tensor_type.shape.dim, sizes, strict=True):
-            dimension.dim_value = size
+            if size >= 0:
+                dimension.dim_value = size
         self._network._infer()
 
 
@@ -99,6 +100,7 @@ class IMatrixMultiplyLayer(ILayer):
 
 class INetworkDefinition(Checked):
     num_inputs = property(lambda self: len(self._model.graph.input))
+    num_outputs = property(lambda self: len(self._model.graph.output))
     num_layers = property(lambda self: len(self._layers))
 
     def __init__(self, strongly_typed):
@@ -109,6 +111,9 @@ class INetworkDefinition(Checked):
 
     def get_input(self, index):
         return ITensor(self, self._model.graph.input[index].name)
+
+    def get_output(self, index):
+        return ITensor(self, self._model.graph.output[index].name)
 
     def get_layer(self, index):
         return self._layers[index]
@@ -162,6 +167,8 @@ class OnnxParser(Checked):
         weights = {tensor.name for tensor in graph.initializer}
         for value in [value for value in graph.input if value.name in weights]:
             graph.input.remove(value)  # as `importInputs` passes them over
+        for value in graph.output:  # the parser works their shapes out, whatever is declared
+            value.type.tensor_type.ClearField("shape")
         nodes = graph.node
         self._errors = [ParserError(i, node) for i, node in enumerate(nodes) if node.domain]
         if not self._errors:

@@ -4,6 +4,11 @@ import os
 
 from onnx import TensorProto
 
+MIXED_FORMATS = (  # mainline's words, before Blackwell
+    "9: API Usage Error (INT8 and FP8 mixed precision is allowed only when building network with "
+    "kSTRONGLY_TYPED mode on Blackwell+ platforms.)"
+)
+
 
 def refusal(model):
     """What the builder logs if it refuses `model`, or None."""
@@ -17,6 +22,10 @@ def refusal(model):
         types.get(node.input[1]) == TensorProto.FLOAT16 for node in dequantizers
     ):
         return "9: Could not infer output types for operation: dequantize"
+    codes = {types.get(name) for node in dequantizers for name in node.input}
+    is_mixed = {TensorProto.INT8, TensorProto.FLOAT8E4M3FN} <= codes
+    if "mixed formats" in refused and is_mixed:
+        return MIXED_FORMATS
     if "anything quantized" in refused and dequantizers:
         return "2: Internal Error (unexplained)"
     for node in model.graph.node:

@@ -1,5 +1,6 @@
 """A double of TensorRT's runtime, which computes with ONNX Runtime on the test driver's stream."""
 
+import copy
 import ctypes
 import itertools
 import json
@@ -13,15 +14,20 @@ import onnxruntime
 
 from tests.doubles import driver
 from tests.doubles.callbacks import allocate_output, report_layer_time
-from tests.doubles.checked import VERSION, Checked, fault, real, start
+from tests.doubles.checked import IS_RTX, VERSION, Checked, fault, real, start
 from tests.doubles.clock import Clock
 from tests.doubles.network import data_type, dimensions, metadata, shape_tensors
 from tests.doubles.plans import unpack
+from trtq.engine.tensorrt import cuda
 
 runs = []  # the name of each engine's graph, in the order that the device ran them
 profiles_run = []  # and the profile that each ran in
+compilations = []  # the graphs that TensorRT-RTX compiled, as they were in no runtime cache
 _KERNELS = {"Conv": "CaskConvolution", "ConvTranspose": "CaskDeconvolutionV2"}
 _PROFILER_COST_MS = 5  # added to a run with a profiler, so that one taken for a latency shows
+_DETAILS_COST_MS = 0.5  # added to a launch of a context with detailed NVTX markers
+_FALLBACK_FACTOR = 3  # of TensorRT-RTX's general kernels, on which a dynamic engine starts
+_FALLBACK_LAUNCHES = 20  # until it has compiled faster ones
 
 
 def _numpy_type(value):
@@ -31,6 +37,12 @@ def _numpy_type(value):
 
 def _layer_name(node, profile):
     return f"{node.name} + relu" + (f" [profile {profile}]" if profile else "")
+
+
+def _runs_here(capabilities):
+    """TensorRT-RTX's engine runs on the GPUs that were named, or else from 8.6 on."""
+    major, minor = cuda.ask_driver().capability
+    return f"SM{major}{minor}" in capabilities if capabilities else (major, minor) >= (8, 6)
 
 
 class IPluginRegistry(Checked):
@@ -56,11 +68,38 @@ class Runtime(Checked):
         host_code = self.__dict__.get("engine_host_code_allowed")
         if "VERSION_COMPATIBLE" in record.get("flags", ()) and not host_code:
             return self._logger.log(real.ILogger.ERROR, "4: Cannot deserialize the lean runtime")
+        if IS_RTX and not _runs_here(record.get("capabilities")):
+            return self._logger.log(real.ILogger.ERROR, "1: Incompatible compute capability")
         return ICudaEngine(record, model, self._logger)
+
+
+class IRuntimeCache(Checked):
+    def __init__(self):
+        self._graphs = set()
+
+    def serialize(self):
+        return json.dumps(sorted(self._graphs)).encode()
+
+    def deserialize(self, blob):
+        self._graphs = set(json.loads(blob))
+        return True
+
+
+class IRuntimeConfig(Checked):
+    def __init__(self):
+        self._cache = IRuntimeCache()
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
 
 
 class ICudaEngine(Checked):
     num_io_tensors = property(lambda self: len(self._tensors))
+    name = property(lambda self: self._record.get("name", "Unnamed Network 0"))
     num_optimization_profiles = property(lambda self: len(self._profiles))
 
     def __init__(self, record, model, logger):
@@ -72,6 +111,11 @@ class ICudaEngine(Checked):
         self._on_host = shape_tensors(model)
         self._profiles = [record, *record.get("later_profiles", ())]
 
+    @property
+    def profiling_verbosity(self):
+        level = self._record.get("settings", {}).get("profiling_verbosity", "LAYER_NAMES_ONLY")
+        return getattr(real.ProfilingVerbosity, level)
+
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
 
@@ -79,7 +123,12 @@ class ICudaEngine(Checked):
         return data_type(self._tensors[name])
 
     def get_tensor_shape(self, name):
-        return real.Dims(dimensions(self._tensors[name]))
+        """An input's dimension is static if every profile gives it the same one size."""
+        shapes = [
+            shape for each in self._profiles for shape in each.get("shapes", {}).get(name, ())
+        ]
+        sizes = [each[0] if len(set(each)) == 1 else -1 for each in zip(*shapes, strict=True)]
+        return real.Dims(sizes or dimensions(self._tensors[name]))
 
     def get_tensor_format(self, name):
         return real.TensorFormat.CHW32 if fault("vectorized") else real.TensorFormat.LINEAR
@@ -99,10 +148,16 @@ class ICudaEngine(Checked):
     def get_tensor_profile_values(self, profile_index, name):
         return self._profiles[profile_index]["values"][name]
 
-    get_profile_shape_input = get_tensor_profile_values
+    def get_profile_shape_input(self, profile_index, name):
+        """Only as many values as the tensor has dimensions."""
+        rank = len(dimensions(self._tensors[name]))
+        return [bound[:rank] for bound in self._profiles[profile_index]["values"][name]]
 
-    def create_execution_context(self):
-        return IExecutionContext(self)
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
+    def create_execution_context(self, runtime_config=None):
+        return IExecutionContext(self, runtime_config or IRuntimeConfig())
 
     def create_engine_inspector(self):
         return EngineInspector(self)
@@ -116,6 +171,42 @@ def _other_formats(graph):
     }
     dequantizers = (node for node in graph.node if node.op_type == "DequantizeLinear")
     return {n.output[0]: kinds[name] for n in dequantizers for name in n.input if name in kinds}
+
+
+def _kernels(graph):
+    return _KERNELS | ({"MatMul": "gemm"} if _other_formats(graph) else {})
+
+
+def _fused_attention(engine):
+    """For the second product of each FP8 attention block that fuses, the first. Mainline takes the
+    head sizes of NVIDIA's guide."""
+    graph, found = onnx.shape_inference.infer_shapes(engine._model).graph, {}
+    makers = {node.output[0]: node for node in graph.node}
+    shapes = {value.name: dimensions(value) for value in graph.value_info}
+    products = [node for node in graph.node if node.op_type == "MatMul"]
+    for mix in (node for node in products if node.input[1] in _other_formats(graph)):
+        path = [mix]
+        while (node := makers.get(path[-1].input[0])) and node.op_type != "MatMul":
+            path.append(node)
+        if node and any(each.op_type == "Softmax" for each in path):
+            head = shapes[node.input[0]][-1]
+            if head in (range(1, 257) if IS_RTX else range(32, 257, 16)):
+                found[mix.name] = node
+    return found
+
+
+def _clamped_at_127(model):
+    """As if every INT8 Q stopped one code short."""
+    model, nodes = copy.deepcopy(model), []
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(-127, np.int8), "floor"))
+    for node in model.graph.node:
+        nodes.append(node)
+        if node.op_type == "QuantizeLinear":
+            codes, node.output[0] = node.output[0], f"{node.output[0]}/unclipped"
+            nodes.append(onnx.helper.make_node("Clip", [node.output[0], "floor"], [codes]))
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model
 
 
 class EngineInspector(Checked):
@@ -135,7 +226,8 @@ class EngineInspector(Checked):
         layers = []
         dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
         other_formats = _other_formats(self._engine._model.graph)
-        kernels = _KERNELS | ({"MatMul": "gemm"} if other_formats else {})
+        kernels = _kernels(self._engine._model.graph)
+        fused = _fused_attention(self._engine)
         for node in (node for node in nodes if node.op_type in kernels):
             int8 = "INT8" in record["flags"] and node.name not in record["pinned"]
             int8 |= record["strongly_typed"] and set(node.input[:2]) <= dequantized
@@ -146,19 +238,32 @@ class EngineInspector(Checked):
             layer = {"Name": name, "LayerType": kernels[node.op_type]}
             layer |= {"Inputs": [tensor], "Weights": {"Type": kind, "Count": 1}}
             is_8_5 = VERSION.startswith("8.5")
-            layers.append(layer if is_8_5 else layer | {"Metadata": metadata(node)})
+            notes = metadata(node) + (metadata(fused[node.name]) if node.name in fused else "")
+            layers.append(layer if is_8_5 else layer | {"Metadata": notes})
         return json.dumps({"Layers": layers})
 
 
 class IExecutionContext(Checked):
-    def __init__(self, engine):
+    def __init__(self, engine, config):
         self._engine, self._shapes, self._addresses, self._allocators = engine, {}, {}, {}
+        self.nvtx_verbosity = engine.profiling_verbosity
+        strategy = config.__dict__.get("dynamic_shapes_kernel_specialization_strategy")
+        is_dynamic = any(-1 in engine.get_tensor_shape(name) for name in engine._inputs)
+        is_eager = strategy is not None and strategy.name == "EAGER" and not fault("lazy")
+        self._fallback_launches = (
+            _FALLBACK_LAUNCHES if IS_RTX and is_dynamic and not is_eager else 0
+        )
+        if IS_RTX and engine._model.graph.name not in config._cache._graphs:
+            compilations.append(engine._model.graph.name)
+            config._cache._graphs.add(engine._model.graph.name)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         if _other_formats(engine._model.graph):  # its optimizer deletes a Relu before an FP8 Q
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(
-            engine._model.SerializeToString(),
+            (
+                _clamped_at_127(engine._model) if fault("clamp") else engine._model
+            ).SerializeToString(),
             options,
             disabled_optimizers=["WeightBiasQuantization"],  # TensorRT adds a bias in float
         )
@@ -173,9 +278,13 @@ class IExecutionContext(Checked):
     def set_optimization_profile_async(self, profile_index, stream_handle):
         """A profile keeps none of the shapes that were set for another."""
         if fault("profile") or profile_index >= len(self._engine._profiles):
-            return False
+            self._engine._logger.log(real.ILogger.ERROR, "2: OutOfMemory")
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile, self._shapes = profile_index, {}
         return True
+
+    def is_stream_capturable(self, stream):
+        return not fault("not capturable")
 
     def set_input_shape(self, name, shape):
         if bounds := self._engine._profiles[self._profile].get("shapes", {}).get(name):
@@ -200,6 +309,11 @@ class IExecutionContext(Checked):
             raise RuntimeError("infer_shapes error code: -1")
         if missing := [name for name in engine._on_host if name not in self._addresses]:
             return missing
+        for name in engine._on_host:
+            low, _, high = engine._profiles[self._profile]["values"][name]
+            if np.any(self._read(name) < low) or np.any(self._read(name) > high):
+                engine._logger.log(real.ILogger.ERROR, f"3: {name} is outside the profile")
+                raise RuntimeError("infer_shapes error code: -1")
         feed = {
             name: self._read(name)
             if name in engine._on_host
@@ -238,6 +352,11 @@ class IExecutionContext(Checked):
                 if not self._addresses[name]:
                     return False
         latency = self._clock.latency_ms(next(self._latencies), self._profile)
+        if self._fallback_launches:
+            self._fallback_launches -= 1
+            latency *= _FALLBACK_FACTOR
+        if self.nvtx_verbosity == real.ProfilingVerbosity.DETAILED and not capturing:
+            latency += _DETAILS_COST_MS
         if "profiler" in self.__dict__:
             assert not capturing and self.__dict__.get("enqueue_emits_profile") is False
             latency += _PROFILER_COST_MS
@@ -252,7 +371,8 @@ class IExecutionContext(Checked):
         assert len(runs) >= self._profiled and isinstance(self.profiler, real.IProfiler)
         times = next(self._layer_times)
         if times is None:
-            nodes = [node for node in self._engine._model.graph.node if node.op_type in _KERNELS]
+            graph = self._engine._model.graph
+            nodes = [node for node in graph.node if node.op_type in _kernels(graph)]
             times = [(_layer_name(node, self._profile), 1 / len(nodes)) for node in nodes]
         for name, milliseconds in times:
             report_layer_time(self.profiler, name, milliseconds)

@@ -15,6 +15,7 @@ from tests.nets import Net, Result, small_cnn, small_mlp
 from tests.written_out import needs_rtx
 from trtq.cli.main import main
 from trtq.cli.parser import parse
+from trtq.engine.tensorrt import cuda
 from trtq.errors import InputError, MachineError
 from trtq.report.terminal import format_summary
 
@@ -233,6 +234,26 @@ def test_a_gpu_that_cannot_be_named_leaves_the_choice_to_the_builder():
         install_gpu(capability)
         report = trtq.build("model.onnx", fp8=True, skip_inference=True, **QUICK)
         assert report.engine.compute_capabilities == named
+
+
+@on("rtx")
+def test_the_engine_runs_on_a_gpu_that_the_builders_default_leaves_out():
+    small_mlp()
+    for capability, named in ((7, 5), ("7.5",)), ((8, 0), NAMED["int4"]), ((8, 6), ()):
+        install_gpu(capability)
+        report = trtq.build("model.onnx", fp16=True, **QUICK)
+        assert report.engine.compute_capabilities == named and report.timing, report.warnings
+    install_gpu((7, 0))
+    with pytest.raises(MachineError, match="Turing and later"):
+        trtq.Engine(report.output)
+
+
+def test_the_real_compiler_builds_for_turing(monkeypatch):
+    small_mlp()
+    turing = cuda.Driver(gpu="T4", cuda_version="13.0", capability=(7, 5))
+    monkeypatch.setattr(cuda, "ask_driver", lambda: turing)
+    report = trtq.build("model.onnx", fp16=True, backend="rtx", skip_inference=True)
+    assert report.engine.cards == "compute capability 7.5 (RTX 20, T4)"
 
 
 @on("10.16", "11.4")

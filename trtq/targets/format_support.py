@@ -27,14 +27,17 @@ SUPPORT: dict[str, Support] = {
     "int4": Support(Span((10, 0), rtx=True), (8, 0), "Ampere or later, as an A100, RTX 30 or L4"),
     "fp4": Support(Span((10, 8), rtx=True), (10, 0), "Blackwell or later, as an RTX 50 or B200"),
 }
-# What TensorRT-RTX can be told to build for, from Ampere on. It does not take an H100's 9.0.
+# What TensorRT-RTX can be told to build for. It does not take an H100's 9.0.
+TURING = (7, 5)
 RTX_CARDS: dict[Capability, str] = {
+    TURING: "RTX 20, T4",
     (8, 0): "A100",
     (8, 6): "RTX 30, A10",
     (8, 9): "RTX 40, L4",
     (12, 0): "RTX 50",
     (12, 1): "GB10",
 }
+RTX_DEFAULT_LOWEST = (8, 6)  # what it builds for when it is not told
 RTX_DEFAULT_CARDS = "Ampere or later, as an RTX 30, 40 or 50"
 
 

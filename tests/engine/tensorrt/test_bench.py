@@ -80,7 +80,7 @@ def test_it_times_without_a_graph_where_capture_cannot_work():
 
 
 @on("8.6", "10.16")
-def test_shapes_default_to_the_profiles_opt():
+def test_shapes_default_to_the_profiles_opt(version):
     plan = save_plan(models.adder(("n", 3)), shapes={n: [[1, 3], [2, 3], [8, 3]] for n in "xy"})
     assert trtq.benchmark(plan, **QUICK)[0].shapes["x"] == (2, 3)
     assert trtq.benchmark(plan, shapes="x:8x3,y:8x3", **QUICK)[0].shapes["x"] == (8, 3)
@@ -91,7 +91,35 @@ def test_shapes_default_to_the_profiles_opt():
     with pytest.raises(trtq.MachineError, match="0 DLA cores"):
         trtq.benchmark(plan, use_dla_core=0, **QUICK)
     plan = save_plan(models.reshaper(), values={"size": [[1, 2], [3, 4], [6, 12]]})
-    assert trtq.benchmark(plan, **QUICK)[0].shapes == {"x": (12,), "size": (2,)}
+    values = None
+    if version == "8.6":
+        with pytest.raises(trtq.InputError, match="as in --shapes size:NxN"):
+            trtq.benchmark(plan, **QUICK)
+        values = "size:3x4"
+    assert trtq.benchmark(plan, shapes=values, **QUICK)[0].shapes == {"x": (12,), "size": (2,)}
+
+
+@on("rtx")
+def test_a_dynamic_engine_is_timed_on_the_kernels_of_its_shape():
+    plan = save_plan(models.adder(("n", 3)), shapes={n: [[1, 3], [2, 3], [8, 3]] for n in "xy"})
+    (timing,) = trtq.benchmark(plan, **QUICK)
+    assert (timing.median_ms, timing.cuda_graph) == (1, True)
+    os.environ["DOUBLE_FAULT"] = "not capturable"
+    assert not trtq.benchmark(plan, **QUICK)[0].cuda_graph
+
+
+@on("8.5", *EVERY)
+def test_an_engines_details_do_not_slow_its_launches():
+    plan = save_plan(models.adder(), settings={"profiling_verbosity": "DETAILED"})
+    assert trtq.benchmark(plan, cuda_graph=False, **QUICK)[0].median_ms == 1
+
+
+def test_the_medians_noise_is_not_that_of_single_runs():
+    scattered = bench.Series([1.0, 1.4, 0.7, 1.0, 3.0] * 100)
+    assert scattered.variation > 0.5 and scattered.median_variation == 0
+    assert bench.Series([1.0] * 450 + [2.0] * 50).median_variation == 0  # one disturbance
+    assert bench.Series([0.9] * 250 + [1.1] * 250).median_variation == pytest.approx(0.2)
+    assert bench.Series([0.0]).median_variation == 0
 
 
 def test_percentiles_are_observed_values():

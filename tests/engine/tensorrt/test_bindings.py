@@ -27,6 +27,8 @@ RECEIVERS = {
     "parser": ("OnnxParser",),
     "registry": ("IPluginRegistry",),
     "runtime": ("Runtime",),
+    "runtime_cache": ("IRuntimeCache",),
+    "runtime_config": ("IRuntimeConfig",),
     "tensor": ("ITensor",),
     "timings": ("ITimingCache",),
 }
@@ -51,12 +53,22 @@ FROM_10 = {
 ONLY_RTX = {
     "config.num_compute_capabilities",
     "config.set_compute_capability",
+    "context.is_stream_capturable",
+    "runtime_cache.deserialize",
+    "runtime_cache.serialize",
+    "runtime_config.create_runtime_cache",
+    "runtime_config.dynamic_shapes_kernel_specialization_strategy",
+    "runtime_config.set_runtime_cache",
     "trt.ComputeCapability",
+    "trt.DynamicShapesKernelSpecializationStrategy",
+    "trt.DynamicShapesKernelSpecializationStrategy.EAGER",
 }
+FROM_10_11 = {"engine.create_runtime_config"}
+NOT_IN_8 = {"engine.create_execution_context(self._runtime_config)"}
 # Exactly these are missing, and tensorrt/compat keeps each from being reached on that version.
 MISSING = {
-    "8.6": ONLY_RTX | FROM_10 | FROM_10_9,
-    "10.3": ONLY_RTX | ONLY_8 | FROM_10_9,
+    "8.6": ONLY_RTX | NOT_IN_8 | FROM_10 | FROM_10_9 | FROM_10_11,
+    "10.3": ONLY_RTX | ONLY_8 | FROM_10_9 | FROM_10_11,
     "10.16": ONLY_RTX | ONLY_8,
     "11.4": ONLY_RTX | ONLY_8 | WEAK_TYPING,
     "rtx": ONLY_8 | WEAK_TYPING,
@@ -80,7 +92,7 @@ def resolve(real, name):
     if first == "trt" and rest:
         owners = [real]
     elif first in RECEIVERS and len(rest) == 1:
-        owners = [getattr(real, kind) for kind in RECEIVERS[first]]
+        owners = [getattr(real, kind, None) for kind in RECEIVERS[first]]
     else:
         return None
     for found in owners:
@@ -111,7 +123,8 @@ def test_every_name_and_call_is_in_the_real_bindings(version):
                 function, name = function.__init__, "__init__"
             keywords = {keyword.arg: keyword.value for keyword in node.keywords}
             fits = (bind(each, node.args, keywords) for each in overloads(function, name))
-            assert any(pairs is not None for pairs in fits), ast.unparse(node)
+            if all(pairs is None for pairs in fits):
+                missing.add(ast.unparse(node))
             calls += 1
     assert missing == MISSING[version], missing ^ MISSING[version]
     assert calls > 40
@@ -121,7 +134,7 @@ def test_every_name_and_call_is_in_the_real_bindings(version):
 def test_no_tensorrt_object_escapes_the_naming_convention():
     from tests.doubles.checked import real
 
-    kinds = [getattr(real, kind) for names in RECEIVERS.values() for kind in names]
+    kinds = [getattr(real, kind, None) for names in RECEIVERS.values() for kind in names]
     telling = {name for kind in kinds for name in dir(kind) if "_" in name.strip("_")}
     escaped = {
         dotted(node)
@@ -139,13 +152,13 @@ def test_no_tensorrt_object_escapes_the_naming_convention():
 def test_names_held_as_text_are_real(version):
     from tests.doubles.checked import real
     from trtq.engine.tensorrt.build import network
-    from trtq.engine.tensorrt.run import execution
+    from trtq.engine.tensorrt.data_types import NUMPY_NAMES
 
     layer_types = {*network._NOT_PINNED, *network._COUNTED, *network._UNCOUNTED}
     later = {"ATTENTION_INPUT"} if version in ("8.6", "10.3") else set()
     assert layer_types - set(real.LayerType.__members__) == later
     later = {"BF16", "INT64"} if version == "8.6" else set()
-    assert set(execution._NUMPY_TYPES) - set(real.DataType.__members__) == later
+    assert set(NUMPY_NAMES) - set(real.DataType.__members__) == later
 
 
 @on("11.4")

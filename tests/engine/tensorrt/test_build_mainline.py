@@ -15,6 +15,7 @@ import pytest
 
 import trtq
 from tests.doubles import models
+from tests.doubles.lean import install_lean_wheel
 from tests.doubles.models import random, save
 from tests.doubles.plans import unpack
 from tests.doubles.remote import on
@@ -122,6 +123,7 @@ def test_an_fp32_remainder_sets_no_fp16_flag():
 
 @on("10.16", "11.4")
 def test_later_versions_are_strongly_typed_and_take_every_option():
+    install_lean_wheel()
     options = {
         "workspace": 1.5,
         "builder_optimization_level": 0,
@@ -137,6 +139,15 @@ def test_later_versions_are_strongly_typed_and_take_every_option():
     assert asked["settings"]["hardware_compatibility_level"] == "SAME_COMPUTE_CAPABILITY"
     assert asked["shapes"] == json.loads(json.dumps(PROFILE))
     assert list(compiled.precisions) == ["a_node", "b_node"]
+
+
+@on("8.6", "10.3")
+def test_a_missing_lean_runtime_is_named_before_the_samples_are_read(version):
+    with pytest.raises(trtq.MachineError, match=f"libnvinfer_lean.so.{version.split('.')[0]}"):
+        trtq.build(save(models.two_convs()), int8=True, calib="absent", version_compatible=True)
+    os.environ["DOUBLE_FAULT"] = "library"
+    with pytest.raises(trtq.MachineError, match=r"(?s)lacks one of its own libraries.*Reinstall"):
+        trtq.build("model.onnx", fp16=True)
 
 
 @on("8.6", "10.3")

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import trtq
-from trtq.engine.tensorrt import compat, cuda
+from trtq.engine.tensorrt import compat, cuda, lean
 from trtq.engine.tensorrt.build.builder import check_request
 from trtq.engine.tensorrt.compat import Backend
 
@@ -51,7 +51,9 @@ def test_what_each_version_is(backend, target, strongly_typed, has_calibrator):
         ({"int8": True, "implicit": True}, ["11.0.0", "rtx"], []),
     ],
 )
-def test_options_that_a_version_lacks_are_refused(options, refused, accepted):
+def test_options_that_a_version_lacks_are_refused(options, refused, accepted, monkeypatch):
+    monkeypatch.setattr(lean, "lean_runtime_problem", lambda: None)
+
     def check(version):
         backend = RTX if version == "rtx" else Backend("tensorrt", version)
         check_request(backend, trtq.BuildOptions(**options))

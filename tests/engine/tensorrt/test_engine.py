@@ -82,14 +82,34 @@ def test_running_out_of_memory_in_the_allocator_is_not_swallowed():
 
 
 @on(*EVERY, *WHEELS_ONLY)
-def test_shape_tensors_stay_on_the_host():
+def test_shape_tensors_stay_on_the_host(version):
     plan = save_plan(models.reshaper(), values={"size": [[1, 2], [3, 4], [6, 12]]})
     x = random(12)
     with trtq.Engine(plan) as engine:
         for size in ([3, 4], [6, 2]):
             np.testing.assert_array_equal(engine({"x": x, "size": size})["y"], x.reshape(size))
-        with pytest.raises(trtq.InputError, match=r"values from \[1, 2\] to \[6, 12\]"):
+        refusal = "outside the profile" if version == "8.6" else r"from \[1, 2\] to \[6, 12\]"
+        with pytest.raises(trtq.InputError, match=refusal):
             engine({"x": x, "size": [12, 1]})
+
+
+@on("8.5", "8.6", "10.3")
+def test_an_engine_that_trtq_built_tells_all_of_a_shape_tensors_bounds():
+    data = [{"x": random(12), "size": np.array(size)} for size in ([2, 6], [2, 6], [2, 6])]
+    report = trtq.build(models.save(models.reshaper()), "m.engine", calib=data, duration=0)
+    assert report.timing.shapes["size"] == (2,), report.warnings
+    Path("m.engine.json").unlink()
+    with trtq.Engine("m.engine") as engine:
+        assert engine.profiles[0]["size"].opt == (2, 6)
+
+
+@on("rtx")
+def test_a_process_compiles_an_engines_kernels_once():
+    from tests.doubles.runtime import compilations
+
+    for name in "aba":
+        trtq.Engine(save_plan(models.adder(name=name))).close()
+    assert compilations == ["a", "b"]
 
 
 @on("8.6", "10.3", *WHEELS_ONLY)

@@ -13,7 +13,7 @@ import pytest
 
 import trtq
 from tests.doubles.layout import REPOSITORY
-from trtq.engine.tensorrt import compat, cuda, jetson, remedies, wheels
+from trtq.engine.tensorrt import compat, cuda, jetson, lean, remedies, wheels
 from trtq.engine.tensorrt.build.builder import check_request
 
 FLAGS = {
@@ -44,6 +44,7 @@ class Machine:
     pycuda: bool = False
     backend: str = "auto"
     flags: frozenset[str] = frozenset()
+    lean: bool = False
 
 
 def enter(machine, patch):
@@ -69,6 +70,7 @@ def enter(machine, patch):
     patch.setattr(compat, "is_installed", lambda name: bool(installed(name)))
     patch.setattr(compat, "installed_version", lambda name: installed(name)[0].version)
     patch.setattr(compat, "builder_problem", lambda name: "error 35")
+    patch.setattr(lean, "lean_runtime_problem", lambda: None if machine.lean else "no such file")
 
 
 def refusal(machine):
@@ -94,6 +96,9 @@ def after_pip(machine, commands):
             if word.startswith("tensorrt-rtx"):
                 assert verb == "uninstall" or not machine.rtx, "installed over another wheel"
                 machine = replace(machine, rtx=built_for if verb == "install" else None)
+            elif word.startswith("tensorrt-lean"):
+                assert word == "tensorrt-lean-cu{1}-libs=={0}.*".format(*machine.tensorrt)
+                machine = replace(machine, lean=True)
             elif word.startswith("tensorrt"):
                 assert verb == "uninstall" or not machine.tensorrt, "installed over another wheel"
                 wheel = ("10.16.1" if "<11" in word else "11.4.1", built_for)

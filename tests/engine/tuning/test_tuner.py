@@ -181,12 +181,19 @@ def test_a_difference_within_the_noise_changes_nothing():
     mobile()
     plain = Path(tune(tune=False, output="plain.engine").output)
     for costs, jitter in (({"stem": 0.02}, 0), ({"stem": 0.1}, 0.2)):
-        favour(costs, jitter)
+        favour(costs, jitter, spell=14)
         report = tune(cache=False, iterations=40, cuda_graph=False)  # a graph repeats one time
         assert report.tuning.kept == "default" and warnings_of(report) == []
         assert row(report, "stem in float").outcome is Outcome.WITHIN_NOISE
         assert unpack(Path(report.output).read_bytes())[1] == unpack(plain.read_bytes())[1]
-    assert "within the noise of 1" in format_summary(report)
+    assert "within the noise of " in format_summary(report)
+
+
+@on("10.16")
+def test_a_gain_counts_though_single_runs_scatter_by_more():
+    mobile()
+    favour(WORTH_IT | {"stem": 0.1}, jitter=0.2)
+    assert tune(iterations=60, cuda_graph=False).tuning.kept == "stem in float"
 
 
 @on("10.16")

@@ -1,26 +1,22 @@
-"""Finding TensorRT, and every difference between 8.5, 8.6, 10.x, 11.x and TensorRT-RTX.
+"""Finding TensorRT, and what each of 8.5, 8.6, 10.x, 11.x and TensorRT-RTX can do.
 
-No other module looks at TensorRT's version.
+Only this module and `api_differences` look at TensorRT's version.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import importlib.util
-import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from trtq.engine.tensorrt import cuda, remedies
 from trtq.engine.tensorrt.child import ChildDied, Send, call_in_child
 from trtq.engine.tensorrt.messages import messages_of
-from trtq.errors import BuildError, InputError, MachineError
+from trtq.errors import InputError, MachineError
 from trtq.options import BuildOptions, given_flags
 from trtq.targets.target import Target, installed_target
 
@@ -45,15 +41,15 @@ class Backend:
     @property
     def strongly_typed(self) -> bool:
         """False where the graph stays FP32 and builder flags choose the precisions."""
-        return not self._before(10)
+        return not self.is_before(10)
 
     @property
     def has_calibrator(self) -> bool:
-        return self._before(11)
+        return self.is_before(11)
 
     @property
     def has_precision_flags(self) -> bool:
-        return self._before(11)
+        return self.is_before(11)
 
     @property
     def dla_is_strongly_typed(self) -> bool:
@@ -67,26 +63,40 @@ class Backend:
     @property
     def has_int64(self) -> bool:
         """Without it the parser narrows INT64 inputs and outputs to INT32."""
-        return not self._before(10)
+        return not self.is_before(10)
 
     @property
     def has_progress_monitor(self) -> bool:
-        return not self._before(10)
+        return not self.is_before(10)
 
     @property
     def is_too_old(self) -> bool:
-        return self._before(8, 5)
+        return self.is_before(8, 5)
 
     @property
     def logs_its_layers(self) -> bool:
         """The layer list is in the builder's log, where reading it needs no GPU."""
         return self.name == "rtx"
 
+    @property
+    def compiles_at_run_time(self) -> bool:
+        return self.name == "rtx"
+
+    @property
+    def returns_shape_values(self) -> bool:
+        return not self.is_before(10)
+
+    def lean_library(self, *, windows: bool) -> str:
+        major = self.version.partition(".")[0]
+        if windows:
+            return "nvinfer_lean.dll" if self.is_before(10) else f"nvinfer_lean_{major}.dll"
+        return f"libnvinfer_lean.so.{major}"
+
     def takes_types(self, *, on_dla: bool) -> bool:
         """Whether FP16 must be in the graph's types, rather than asked for with a flag."""
         return self.dla_is_strongly_typed if on_dla else self.strongly_typed
 
-    def _before(self, *release: int) -> bool:
+    def is_before(self, *release: int) -> bool:
         numbers = tuple(map(int, re.findall(r"\d+", self.version)))
         return self.name == "tensorrt" and numbers < release
 
@@ -191,10 +201,10 @@ def supported(backend: Backend) -> Backend:
     return backend
 
 
-def builder_problem(name: str) -> str | None:
+def builder_problem(name: str, timeout_s: float | None = None) -> str | None:
     """Make a Builder in a child, and return why that failed, if it did."""
     try:
-        problem: str | None = call_in_child(f"{__name__}:_try_builder", name)
+        problem: str | None = call_in_child(f"{__name__}:_try_builder", name, timeout_s=timeout_s)
     except ChildDied as death:
         return f"the process that made a Builder {death.how}"
     return problem
@@ -247,93 +257,13 @@ def require_options(backend: Backend, options: BuildOptions) -> None:
 
 def how_to_load_a_plan_of(built_by: Backend) -> str | None:
     """The steps that install that very version, or None if there is no wheel of it to name."""
-    if built_by._before(10):
+    if built_by.is_before(10):
         return None
     driver = cuda.ask_driver()
-    has_only_cuda_12 = built_by._before(10, 13, 2)
+    has_only_cuda_12 = built_by.is_before(10, 13, 2)
     if has_only_cuda_12 and (driver.cuda_major or 12) >= 12:
         driver = replace(driver, cuda_version="12.0")  # a driver also runs earlier versions
     return remedies.install(built_by.name, driver, f"=={built_by.version}.*")
-
-
-def polygraphy_environment(backend: Backend) -> dict[str, str]:
-    """Polygraphy reads its backend from the environment when it is imported."""
-    rtx = str(int(backend.name == "rtx"))
-    return {"POLYGRAPHY_USE_TENSORRT_RTX": rtx, "POLYGRAPHY_AUTOINSTALL_DEPS": "0"}
-
-
-def network_flags(trt: Any, backend: Backend, strongly_typed: bool) -> int:
-    if backend._before(10):
-        return 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
-    return 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED) if strongly_typed else 0
-
-
-def make_portable(trt: Any, backend: Backend, parser: Any) -> None:
-    """Before 10, InstanceNormalization is a plugin, which compatible engines cannot hold."""
-    if backend._before(10):
-        parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
-
-
-def name_capabilities(trt: Any, config: Any, wanted: Iterable[Sequence[int]]) -> list[str]:
-    """Have TensorRT-RTX build for those of `wanted` that it knows. Returns them, as "8.9"."""
-    members = trt.ComputeCapability.__members__
-    names = {f"{major}.{minor}": f"SM{major}{minor}" for major, minor in wanted}
-    known = {number: members[name] for number, name in names.items() if name in members}
-    config.num_compute_capabilities = len(known)
-    for index, (number, capability) in enumerate(known.items()):
-        if not config.set_compute_capability(capability, index):
-            raise BuildError(
-                f"TensorRT-RTX refuses to build for compute capability {number}.\n"
-                "Try a later version, or mainline TensorRT on the GPU that the engine is for."
-            )
-    return list(known)
-
-
-def layer_metadata(backend: Backend, layer: Any) -> str:
-    return "" if backend._before(8, 6) else str(layer.metadata)
-
-
-def parser_complaint(backend: Backend, complaint: Any) -> str:
-    text = str(complaint.desc()).strip()
-    if backend._before(10):
-        return f"node {complaint.node()}: {text}" if complaint.node() >= 0 else text
-    name = complaint.node_name()
-    return f"node {name!r} ({complaint.node_operator()}): {text}" if name else text
-
-
-def create_runtime(trt: Any, backend: Backend, logger: Any) -> Any:
-    """A runtime that also loads version-compatible plans, which carry a runtime of their own."""
-    runtime = trt.Runtime(logger)
-    if backend.name == "tensorrt" and not backend._before(8, 6):
-        runtime.engine_host_code_allowed = True
-    return runtime
-
-
-def profile_values(backend: Backend, engine: Any, name: str, profile: int) -> list[list[int]]:
-    """The min, opt and max values of the shape tensor `name`."""
-    if backend._before(10):
-        return list(engine.get_profile_shape_input(profile, name))
-    try:  # the bindings name the arguments (name, profile_index) and take them the other way round
-        return list(engine.get_tensor_profile_values(profile, name))
-    except TypeError:
-        return list(engine.get_tensor_profile_values(name, profile))
-
-
-def load_plugins(trt: Any, backend: Backend, logger: Any, paths: Iterable[Path]) -> None:
-    """Register TensorRT's own plugins and those in `paths`."""
-    trt.init_libnvinfer_plugins(logger, "")
-    for path in paths:
-        try:
-            library = ctypes.CDLL(os.path.abspath(path), ctypes.RTLD_GLOBAL)
-        except OSError as error:
-            raise InputError(
-                f"cannot load the plugin library {path}: {error}. Give one built for {backend}."
-            ) from None
-        # Most libraries register as they load. The others export a list for the registry to read.
-        listed = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
-        if listed and not backend._before(8, 6):
-            registry = trt.get_plugin_registry()
-            registry.load_library(os.path.abspath(path))
 
 
 def _origin(name: str) -> str | None:
@@ -374,19 +304,19 @@ def _lacking(backend: Backend, options: BuildOptions) -> dict[str, str]:
     """The flags given that `backend` lacks, each with the mainline versions that have it."""
     rtx, level = backend.name == "rtx", options.hardware_compatibility_level
     lacking = {}
-    if options.builder_optimization_level is not None and backend._before(8, 6):
+    if options.builder_optimization_level is not None and backend.is_before(8, 6):
         lacking["--builderOptimizationLevel"] = "8.6 or later"
-    if options.version_compatible and (rtx or backend._before(8, 6)):
+    if options.version_compatible and (rtx or backend.is_before(8, 6)):
         lacking["--versionCompatible"] = "8.6 or later"
-    if level == "ampere+" and (rtx or backend._before(8, 6)):
+    if level == "ampere+" and (rtx or backend.is_before(8, 6)):
         lacking[f"--hardwareCompatibilityLevel={level}"] = "8.6 or later"
-    if level == "sameComputeCapability" and (rtx or backend._before(10, 9)):
+    if level == "sameComputeCapability" and (rtx or backend.is_before(10, 9)):
         needed = "10.9 to 10.x" if options.implicit else "10.9 or later"
         lacking[f"--hardwareCompatibilityLevel={level}"] = needed
     if options.sparsity != "disable" and rtx:  # it takes the flag, and writes the same plan
         needed = "8.5 to 10.x" if options.implicit else "8.5 or later"
         lacking[f"--sparsity={options.sparsity}"] = needed
-    has_dla = backend._before(10, 8) or not (rtx or backend._before(11, 4, 1))
+    has_dla = backend.is_before(10, 8) or not (rtx or backend.is_before(11, 4, 1))
     if options.use_dla_core is not None and not has_dla:
         lacking["--useDLACore"] = "up to 10.7" if options.implicit else "up to 10.7, or from 11.4.1"
     return lacking

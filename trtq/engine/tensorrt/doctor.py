@@ -24,6 +24,7 @@ _CUDA_PROVIDER = "CUDAExecutionProvider"
 _USE_GPU_BUILD = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 _ALL_CORES_ON = "sudo nvpmodel -m N, with a mode that /etc/nvpmodel.conf lists with every core on"
 _CUDA_CALLS = "CUDA calls"
+_MOST_SECONDS = 60  # for one child, in which a driver or a library can hang
 _TRTEXEC_FOLDERS = ("/usr/src/tensorrt/bin", "/opt/tensorrt/bin")
 
 
@@ -168,7 +169,8 @@ def _backend(name: str, backend: str, driver: cuda.Driver) -> Diagnosis:
 
 
 def _builder(name: str, backend: str, driver: cuda.Driver) -> Diagnosis:
-    problem, mismatch = compat.builder_problem(backend), remedies.mismatch(backend, driver)
+    problem = compat.builder_problem(backend, _MOST_SECONDS)
+    mismatch = remedies.mismatch(backend, driver)
     if problem or mismatch:
         findings = [f"does not start: {problem.splitlines()[0]}" if problem else None, mismatch]
         detail = "; ".join(filter(None, findings))
@@ -253,7 +255,7 @@ def _trtexec(name: str) -> Diagnosis:
 
 def _in_child(function: str, argument: Any) -> Any:
     try:
-        return call_in_child(f"{__name__}:{function}", argument)
+        return call_in_child(f"{__name__}:{function}", argument, timeout_s=_MOST_SECONDS)
     except ChildDied as death:
         raise MachineError(f"the process that loaded it {death.how}") from None
 

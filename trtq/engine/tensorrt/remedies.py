@@ -57,6 +57,18 @@ def install_calibrator(driver: cuda.Driver) -> str:
     return f"{steps} && pip install pycuda  # {cuda.PYCUDA_NEEDS}"
 
 
+def install_lean_runtime(version: str) -> str:
+    """It must be of the very version that builds, and from the same source."""
+    built_for = wheels.built_for("tensorrt")
+    if built_for is None:
+        major = version.partition(".")[0]
+        return (
+            f"install libnvinfer-lean{major} {version} from where TensorRT came, such as NVIDIA's "
+            "apt repository"
+        )
+    return f'pip install "tensorrt-lean-cu{built_for}-libs=={version}.*"'
+
+
 def mismatch(backend: str, driver: cuda.Driver) -> str | None:
     """Says so if the backend's wheel is for a later CUDA than the driver supports."""
     built_for = wheels.built_for(backend)

@@ -40,7 +40,7 @@ def race(engines: Sequence[Path], options: BuildOptions) -> dict[Path, list[Timi
 
 def lead_of(ours: Sequence[Timing], theirs: Sequence[Timing]) -> Lead:
     """An engine that is slower in any one profile is not faster."""
-    noise = max(LEAST_NOISE, *(each.variation for each in (*ours, *theirs)))
+    noise = max(LEAST_NOISE, *(each.median_variation for each in (*ours, *theirs)))
     ratios = [
         max(other.median_ms, _SHORTEST_MS) / max(own.median_ms, _SHORTEST_MS)
         for own, other in zip(ours, theirs, strict=True)

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtq.engine.tensorrt import compat, cuda
+from trtq.engine.tensorrt import api_differences, compat, cuda, lean
 from trtq.engine.tensorrt.build.capabilities import capabilities_to_name
 from trtq.engine.tensorrt.build.kernels import mac_share
 from trtq.engine.tensorrt.build.monitor import BUILDING
@@ -22,7 +22,8 @@ from trtq.engine.tensorrt.implicit.spool import write_spool
 from trtq.errors import BuildError, InputError
 from trtq.graph.signature import Profile, ShapeRange
 from trtq.options import BuildOptions
-from trtq.results import FLOAT_PRECISIONS
+from trtq.results import FLOAT_PRECISIONS, EngineTensor
+from trtq.store.codec import from_data
 from trtq.system.files import temporary_folder
 from trtq.system.progress import Progress, log, track
 
@@ -86,6 +87,7 @@ class Compiled:
     reformatted: tuple[str, ...]
     warnings: tuple[str, ...]
     capabilities: tuple[str, ...] = ()  # that TensorRT-RTX was told to build for
+    tensors: tuple[EngineTensor, ...] = ()  # the inputs and outputs of the parsed network
 
     @property
     def int8_mac_share(self) -> float | None:
@@ -100,6 +102,8 @@ def check_request(backend: Backend, options: BuildOptions) -> None:
     if options.implicit:
         compat.require_calibrator(backend, on_dla=options.use_dla_core is not None)
     compat.require_options(backend, options)
+    if options.version_compatible:
+        lean.require_lean_runtime(backend)
     if options.use_dla_core is not None and not (options.int8 or options.fp16):
         int8 = ", or --int8 --implicit" if backend.has_calibrator else ""
         raise InputError(f"DLA does not run FP32. Add --fp16{int8}.")
@@ -134,7 +138,7 @@ def parses(onnx: Path, backend: Backend, options: BuildOptions) -> str | None:
 
 
 def _call(function: str, order: BuildOrder, on_event: Any) -> Any:
-    environment = compat.polygraphy_environment(order.backend)
+    environment = api_differences.polygraphy_environment(order.backend)
     return call_in_child(
         f"trtq.engine.tensorrt.build.worker:{function}", asdict(order), on_event, environment
     )
@@ -268,13 +272,14 @@ def _compiled(request: BuildRequest, seen: Mapping[str, Any], warnings: list[str
     counted |= dict.fromkeys(request.idle_nodes & counted.keys(), 0)
     macs = _completed(counted, request.sampled_macs)
     capabilities = tuple(seen.get("capabilities", ()))
+    tensors = tuple(from_data(EngineTensor, each) for each in seen.get("tensors", ()))
     subject = "quantized" if request.precision in FLOAT_PRECISIONS else request.precision.upper()
     if "layers" not in seen:
         warnings.append(
             "the engine was built, but the compiler's layer list could not be read, so its "
             f"{subject} share is unknown: {seen['unreadable']}"
         )
-        return Compiled(None, {}, macs, (), tuple(warnings), capabilities)
+        return Compiled(None, {}, macs, (), tuple(warnings), capabilities, tensors)
     precisions, reformatted = seen["layers"]
     macs = {  # the products inside an LSTM or a GRU belong to no layer of the model
         node: count
@@ -293,7 +298,9 @@ def _compiled(request: BuildRequest, seen: Mapping[str, Any], warnings: list[str
         warnings.append(
             f"the {subject} share leaves out {_some(uncounted)}, whose work is not known."
         )
-    return Compiled(share, precisions, macs, tuple(reformatted), tuple(warnings), capabilities)
+    return Compiled(
+        share, precisions, macs, tuple(reformatted), tuple(warnings), capabilities, tensors
+    )
 
 
 def _completed(counted: Mapping[str, int | None], sampled: Mapping[str, int]) -> dict[str, int]:

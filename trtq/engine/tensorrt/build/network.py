@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from trtq.engine.tensorrt import compat
+from trtq.engine.tensorrt import api_differences, compat
 from trtq.engine.tensorrt.build.kernels import nodes_in
+from trtq.engine.tensorrt.data_types import NUMPY_NAMES
 from trtq.engine.tensorrt.messages import Messages
 from trtq.errors import InputError
-from trtq.graph.signature import ShapeRange
+from trtq.graph.signature import Profile, ShapeRange, envelope
+from trtq.results import EngineTensor
 
 _NOT_PINNED = ("CONSTANT", "QUANTIZE", "DEQUANTIZE", "SHAPE")
 _COUNTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
@@ -24,11 +26,11 @@ def parse(
     """Fill `network`. Returns the parser, which owns the weights, and its complaint if any."""
     parser = trt.OnnxParser(network, messages.logger)
     if portable:
-        compat.make_portable(trt, backend, parser)
+        api_differences.make_portable(trt, backend, parser)
     if parser.parse_from_file(path):  # unlike parse(), it finds external data beside the model
         return parser, None
     found = [
-        compat.parser_complaint(backend, parser.get_error(i))[:800]
+        api_differences.parser_complaint(backend, parser.get_error(i))[:800]
         for i in range(parser.num_errors)
     ]
     # Where the network itself refused a layer, the reason is only in the log.
@@ -74,7 +76,10 @@ def pin_to_fp32(trt: Any, backend: compat.Backend, network: Any, nodes: Collecti
     for layer in _layers_of(network):
         node = _node_of(backend, layer, nodes)
         # With no metadata, a node's further layers are only known by a numbered name.
-        numbered = not compat.layer_metadata(backend, layer) and re.sub(r"_\d+$", "", node) in nodes
+        numbered = (
+            not api_differences.layer_metadata(backend, layer)
+            and re.sub(r"_\d+$", "", node) in nodes
+        )
         if not (node in nodes or numbered) or layer.type.name in _NOT_PINNED:
             continue
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
@@ -84,6 +89,35 @@ def pin_to_fp32(trt: Any, backend: compat.Backend, network: Any, nodes: Collecti
                 layer.set_output_type(index, trt.float32)
             pinned = True
     return pinned
+
+
+def engine_tensors(network: Any, profiles: Sequence[Profile]) -> list[EngineTensor]:
+    """The inputs and outputs as the engine has them, with every size that the profiles settle.
+
+    This narrows the network's input shapes, so it comes after the build.
+    """
+    inputs, widest = inputs_of(network), envelope(profiles)
+    for tensor in inputs:
+        if -1 in tuple(tensor.shape) and not tensor.is_shape_tensor:
+            ends = zip(widest[tensor.name].min, widest[tensor.name].max, strict=True)
+            tensor.shape = tuple(low if low == high else -1 for low, high in ends)
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    described = []
+    for index, tensor in enumerate([*inputs, *outputs]):
+        try:
+            shape = tuple(None if size < 0 else size for size in tuple(tensor.shape))
+        except ValueError:  # an unknown rank is a length of -1
+            shape = None
+        described.append(
+            EngineTensor(
+                name=tensor.name,
+                is_input=index < len(inputs),
+                dtype=NUMPY_NAMES.get(tensor.dtype.name, tensor.dtype.name.lower()),
+                shape=shape,
+                is_shape_tensor=index < len(inputs) and tensor.is_shape_tensor,
+            )
+        )
+    return described
 
 
 def count_macs(
@@ -116,7 +150,7 @@ def _layers_of(network: Any) -> Iterator[Any]:
 
 
 def _node_of(backend: compat.Backend, layer: Any, known: Collection[str] = ()) -> str:
-    named = nodes_in(compat.layer_metadata(backend, layer), {*known, layer.name})
+    named = nodes_in(api_differences.layer_metadata(backend, layer), {*known, layer.name})
     return named[0] if named else str(layer.name)
 
 

@@ -10,14 +10,16 @@ import contextlib
 import glob
 import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trtq.engine.tensorrt import compat
+from trtq.engine.tensorrt import api_differences, compat, cuda, lean, remedies
 from trtq.engine.tensorrt.build import kernels
 from trtq.engine.tensorrt.build.monitor import make_monitor
 from trtq.engine.tensorrt.build.network import (
     count_macs,
+    engine_tensors,
     input_ranges,
     inputs_of,
     on_one_line,
@@ -28,6 +30,7 @@ from trtq.engine.tensorrt.build.order import BuildOrder
 from trtq.engine.tensorrt.build.timing_cache import TimingCache
 from trtq.engine.tensorrt.child import Send
 from trtq.engine.tensorrt.messages import messages_of
+from trtq.engine.tensorrt.shape_values import record_values
 from trtq.errors import BuildError, MachineError
 from trtq.graph.signature import Profile, ShapeRange
 from trtq.store.engine_header import pack_header
@@ -40,7 +43,7 @@ def run_parse(fields: Mapping[str, Any], send: Send) -> str | None:
 
 
 def run_build(fields: Mapping[str, Any], send: Send) -> None:
-    """Sends `built` with TensorRT's warnings, then `macs`, then `layers` or `unreadable`."""
+    """Sends `built` with TensorRT's warnings, `tensors`, `macs`, and `layers` or `unreadable`."""
     build = _Build(BuildOrder.from_json(fields), send)
     if build.complaint is not None:
         other = "a later TensorRT"
@@ -73,12 +76,14 @@ class _Build:
             log.addHandler(_Forward(send))
         trt, backend = compat.load(order.backend.name)
         self._trt, self._messages = trt, messages_of(trt)
-        compat.load_plugins(trt, backend, self._messages.logger, map(Path, order.plugins))
+        if order.version_compatible:
+            lean.load_lean_wheel()
+        api_differences.load_plugins(trt, backend, self._messages.logger, map(Path, order.plugins))
         try:
             self._builder = trt.Builder(self._messages.logger)
         except TypeError:  # how the bindings report a null builder
             raise compat.cannot_start(backend, self._messages.take_errors()) from None
-        flags = compat.network_flags(trt, backend, order.strongly_typed)
+        flags = api_differences.network_flags(trt, backend, order.strongly_typed)
         self._network = self._builder.create_network(flags)
         portable = order.version_compatible or order.hardware_compatibility_level != "none"
         self._parser, self.complaint = parse(
@@ -92,6 +97,10 @@ class _Build:
             input_ranges(self._network, shapes, order.shape_values)
             for shapes in order.profiles or [{}]
         ]
+        sizes = [tensor.name for tensor in inputs_of(self._network) if tensor.is_shape_tensor]
+        record_values(
+            order.backend, self._network, {name: self._profiles[0][name] for name in sizes}
+        )
         with self._polygraphy():
             config = self._configure()
         monitor = (
@@ -107,6 +116,11 @@ class _Build:
             plan = self._builder.build_serialized_network(self._network, config)
         if plan is None:
             reason = on_one_line(messages.take_errors()) or "it gave no reason"
+            if "unable to load library" in reason.lower():
+                raise MachineError(
+                    f"{order.backend} lacks one of its own libraries: {reason}\nReinstall it: "
+                    f"{remedies.reinstall(order.backend.name, cuda.ask_driver())}"
+                )
             memory = "workspace" in reason.lower() or "memory" in reason.lower()
             remedy = (
                 "Raise --workspace, free the GPU, or lower --max-shapes."
@@ -128,6 +142,7 @@ class _Build:
 
     def inspect(self, plan: Any) -> None:
         try:
+            self._send("tensors", list(map(asdict, engine_tensors(self._network, self._profiles))))
             macs = count_macs(self._trt, self.order.backend, self._network, self._profiles[0])
             self._send("macs", macs)
             listed = self._kernels(plan)
@@ -190,7 +205,9 @@ class _Build:
         if order.dla_core is not None:
             config.DLA_core = order.dla_core
         if order.capabilities:
-            self._send("capabilities", compat.name_capabilities(trt, config, order.capabilities))
+            self._send(
+                "capabilities", api_differences.name_capabilities(trt, config, order.capabilities)
+            )
         return config
 
     def _attach_calibrator(self, config: Any) -> Any:
@@ -217,7 +234,7 @@ class _Build:
         trt, backend, messages = self._trt, self.order.backend, self._messages
         if backend.logs_its_layers and messages.layer_list is not None:
             return kernels.kernels_from_log(messages.layer_list)
-        runtime = compat.create_runtime(trt, backend, messages.logger)
+        runtime = api_differences.create_runtime(trt, backend, messages.logger)
         if self.order.dla_core is not None:
             runtime.DLA_core = self.order.dla_core
         engine = runtime.deserialize_cuda_engine(plan)

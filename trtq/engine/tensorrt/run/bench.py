@@ -31,6 +31,7 @@ from trtq.system.progress import Progress, track
 _SLICE_S = 0.1
 _IN_FLIGHT = 2  # the next run is queued while one is awaited, so that the GPU never idles
 _MOST_VARIATION = 0.025
+_PARTS = 10
 
 
 @dataclass
@@ -58,6 +59,14 @@ class Series:
         mean = statistics.fmean(self.latencies_ms)
         return float(np.std(self.latencies_ms)) / mean if mean else 0.0
 
+    @property
+    def median_variation(self) -> float:
+        """How far the median moves as time passes: the runs are cut, in order, into ten parts, and
+        this is the interquartile range of their medians. Single runs scatter far more."""
+        parts = np.array_split(self.latencies_ms, min(_PARTS, len(self.latencies_ms)))
+        low, middle, high = np.percentile([np.median(part) for part in parts], [25, 50, 75])
+        return float((high - low) / middle) if middle else 0.0
+
 
 def time_engines(paths: Sequence[Path], options: BenchOptions) -> list[Timing]:
     """A timing of every engine for each --dims, or with no shapes given for each profile."""
@@ -68,7 +77,7 @@ def time_engines(paths: Sequence[Path], options: BenchOptions) -> list[Timing]:
     with gpu.current(), contextlib.ExitStack() as stack:
         executions = []
         for plan in plans:
-            execution = Execution(plan, gpu, options.backend, options.plugins, options.use_dla_core)
+            execution = Execution(plan, gpu, options, for_timing=True)
             executions.append(stack.enter_context(contextlib.closing(execution)))
         timings, rounds = [], rounds_of(plans, executions, options)
         for workloads in rounds:
@@ -116,7 +125,7 @@ class _Runner:
         execution.enqueue()  # the first run with new shapes does work that must not be captured
         execution.stream.synchronize()
         self._graph: CudaGraph | None = None
-        if options.cuda_graph and not execution.has_late_shapes:
+        if options.cuda_graph and execution.can_be_captured:
             self._graph = capture(execution.enqueue, execution.stream.handle)
         api = execution.gpu.api
         self._events = [(api.event(), api.event()) for _ in range(_IN_FLIGHT)]
@@ -161,6 +170,7 @@ class _Runner:
             throughput_with_transfers_qps=self.whole.throughput_qps,
             iterations=len(compute.latencies_ms),
             variation=compute.variation,
+            median_variation=compute.median_variation,
             stable=compute.variation <= _MOST_VARIATION,
             cuda_graph=self._graph is not None,
             shapes=self._shapes,

@@ -41,7 +41,7 @@ class Engine:
         plan = open_engine_file(as_path(path, "the engine"))
         gpu = Gpu(f"running {plan.path}")
         with gpu.current():
-            self._execution = Execution(plan, gpu, options.backend, options.plugins, None)
+            self._execution = Execution(plan, gpu, options, for_timing=False)
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, self._execution.close)
 

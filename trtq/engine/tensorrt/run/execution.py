@@ -5,45 +5,38 @@ download. `Engine` takes the steps together, and the benchmark times them apart.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from trtq.engine.tensorrt import compat
+from trtq.engine.tensorrt import api_differences, compat, cuda
+from trtq.engine.tensorrt.data_types import NUMPY_NAMES
 from trtq.engine.tensorrt.messages import messages_of
+from trtq.engine.tensorrt.run.contexts import ContextMaker
 from trtq.engine.tensorrt.run.cuda_memory import Buffer, Gpu, copy_into
 from trtq.engine.tensorrt.run.engine_file import EngineFile
+from trtq.engine.tensorrt.shape_values import read_values
 from trtq.errors import BuildError, InputError, MachineError
 from trtq.graph.signature import Array, Feed, Profile, Shape, ShapeRange, TensorSpec, covers
-
-_NUMPY_TYPES = {
-    "FLOAT": "float32",
-    "HALF": "float16",
-    "BF16": "bfloat16",
-    "FP8": "float8_e4m3fn",
-    "INT8": "int8",
-    "UINT8": "uint8",
-    "INT32": "int32",
-    "INT64": "int64",
-    "BOOL": "bool",
-}
+from trtq.options import BenchOptions
+from trtq.targets.format_support import RTX_CARDS
 
 
 class Execution:
     """Every method but `close` needs `gpu.current()`.
 
-    Each of `profiles` holds the shapes of the dynamic inputs, and the values of `shape_tensors`.
-    `profile` is the number of the one in use.
+    Each of `profiles` holds the shapes of the dynamic inputs, and the values of those
+    `shape_tensors` whose bounds the engine tells. `profile` is the number of the one in use.
     """
 
     def __init__(
-        self, plan: EngineFile, gpu: Gpu, choice: str, plugins: Iterable[Path], dla_core: int | None
+        self, plan: EngineFile, gpu: Gpu, options: BenchOptions, *, for_timing: bool
     ) -> None:
-        trt, backend = compat.load(plan.backend_name(choice))
+        trt, backend = compat.load(plan.backend_name(options.backend))
         self.path, self.gpu, self.profile = plan.path, gpu, 0
-        self._trt, self._messages = trt, messages_of(trt)
+        self._trt, self._backend, self._messages = trt, backend, messages_of(trt)
+        self._maker = ContextMaker(trt, backend, gpu.name, for_timing=for_timing)
         self._buffers: dict[str, Buffer] = {}
         self._bound: dict[str, Shape] = {}
         self._late: set[str] = set()  # outputs whose shape only the run decides
@@ -56,8 +49,8 @@ class Execution:
         self._layer_times: list[tuple[str, float]] = []
         self.stream: Any = None
         try:
-            compat.load_plugins(trt, backend, self._messages.logger, plugins)
-            self._load(plan, backend, dla_core)
+            api_differences.load_plugins(trt, backend, self._messages.logger, options.plugins)
+            self._load(plan, backend, options.use_dla_core)
             self._describe(backend)
             self.stream = gpu.api.stream()
         except BaseException:
@@ -65,8 +58,11 @@ class Execution:
             raise
 
     @property
-    def has_late_shapes(self) -> bool:
-        return bool(self._late)
+    def can_be_captured(self) -> bool:
+        """In a CUDA graph, with the shapes that are bound. A late shape needs a wait."""
+        if self._late:
+            return False
+        return api_differences.can_capture(self._backend, self._context, self.stream.handle)
 
     def best_profile(self, sizes: Mapping[str, Shape], only: int | None = None) -> int:
         """Of the profiles that take these shapes, or values, the one whose opt is nearest."""
@@ -176,6 +172,7 @@ class Execution:
         with self.gpu.current():
             # In this order: each object must go before the one that made it.
             self._context = self._allocator = self._profiler = None
+            self._maker.close()
             self._engine = None
             self._runtime = self.stream = None
             for buffer in self._buffers.values():
@@ -185,7 +182,7 @@ class Execution:
         messages = self._messages
         messages.take_errors()
         try:
-            self._runtime = compat.create_runtime(self._trt, backend, messages.logger)
+            self._runtime = api_differences.create_runtime(self._trt, backend, messages.logger)
         except TypeError:  # how the bindings report a null runtime
             raise compat.cannot_start(backend, messages.take_errors()) from None
         if dla_core is not None:
@@ -199,9 +196,10 @@ class Execution:
         content = plan.read()
         self._engine = self._runtime.deserialize_cuda_engine(content) if content else None
         if self._engine is not None:
-            self._context = self._engine.create_execution_context()
+            self._context = self._maker.make(self._engine)
         if self._context is None:
             said = messages.take_errors()
+            _require_rtx_runs_here(backend)
             if self._engine is None and "outofmemory" not in said.lower().replace(" ", ""):
                 raise plan.refusal(content[:4], backend, self.gpu.name, said)
             raise MachineError(
@@ -219,7 +217,7 @@ class Execution:
         for index in range(engine.num_io_tensors):
             name = engine.get_tensor_name(index)
             kind, layout = engine.get_tensor_dtype(name).name, engine.get_tensor_format(name)
-            if kind not in _NUMPY_TYPES or layout != trt.TensorFormat.LINEAR:
+            if kind not in NUMPY_NAMES or layout != trt.TensorFormat.LINEAR:
                 raise InputError(
                     f"{self.path}: {name!r} is {kind} in the layout {layout.name}, which no NumPy "
                     "array matches. Build the engine with plain inputs and outputs."
@@ -237,12 +235,11 @@ class Execution:
                 self.shape_tensors.add(name)
             for number, profile in enumerate(self.profiles):
                 if name in self.shape_tensors:
-                    bounds = compat.profile_values(backend, engine, name, number)
+                    if values := read_values(backend, engine, name, number):
+                        profile[name] = values
                 elif spec.is_dynamic:
                     bounds = engine.get_tensor_profile_shape(name, number)
-                else:
-                    continue
-                profile[name] = ShapeRange(*map(tuple, bounds))
+                    profile[name] = ShapeRange(*map(tuple, bounds))
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
 
     def _checked(self, spec: TensorSpec, given: Any) -> Array:
@@ -277,11 +274,13 @@ class Execution:
         """The switch is queued on the stream that runs the engine, so it needs no wait."""
         if number == self.profile:
             return
-        if not self._context.set_optimization_profile_async(number, self.stream.handle):
+        try:
+            self._context.set_optimization_profile_async(number, self.stream.handle)
+        except RuntimeError:
             raise BuildError(
                 f"{self.path} cannot switch to its profile {number}: "
                 f"{self._messages.take_errors() or 'no reason given'}\nCheck the GPU's free memory."
-            )
+            ) from None
         self.profile = number
 
     def _place(self, spec: TensorSpec, shape: Shape) -> Array:
@@ -350,8 +349,18 @@ class Execution:
         return Profiler()
 
 
+def _require_rtx_runs_here(backend: compat.Backend) -> None:
+    """Building again would not help on a GPU that TensorRT-RTX cannot be told of."""
+    driver = cuda.ask_driver()
+    if backend.name == "rtx" and driver.capability and driver.capability < min(RTX_CARDS):
+        raise MachineError(
+            f"{backend} runs engines on Turing and later GPUs, and this is {driver.gpu}. Run the "
+            "engine on one of those, or build it here with mainline TensorRT."
+        )
+
+
 def _numpy_type(kind: str) -> np.dtype[Any]:
     import ml_dtypes  # onnx depends on it
 
-    name = _NUMPY_TYPES[kind]
+    name = NUMPY_NAMES[kind]
     return np.dtype(getattr(ml_dtypes, name, name))

@@ -20,7 +20,8 @@ _MOST_ELEMENTS = 2**31
 
 @dataclass(frozen=True)
 class Workload:
-    """An input that `shapes` leaves out has the profile's opt shape."""
+    """An input that `shapes` leaves out has the profile's opt shape. For a shape tensor whose
+    bounds the engine does not tell, `shapes` has its values, as in trtexec."""
 
     execution: Execution
     profile: int
@@ -33,7 +34,9 @@ class Workload:
         for spec in self.execution.inputs:
             fixed = tuple(size if isinstance(size, int) else -1 for size in spec.shape or ())
             if spec.name in self.execution.shape_tensors:
-                feed[spec.name] = np.array(ranges[spec.name].opt, spec.dtype).reshape(fixed)
+                feed[spec.name] = np.array(self._values(spec.name, fixed), spec.dtype).reshape(
+                    fixed
+                )
                 continue
             shape = self.shapes.get(spec.name, ranges[spec.name].opt if spec.is_dynamic else fixed)
             if math.prod(shape) > _MOST_ELEMENTS:
@@ -42,6 +45,17 @@ class Workload:
             values = noise < 0.5 if spec.dtype.kind in "biu" else 2 * noise - 1
             feed[spec.name] = np.asarray(values).astype(spec.dtype)
         return feed
+
+    def _values(self, name: str, shape: Shape) -> Shape:
+        ranges = self.execution.profiles[self.profile]
+        values = ranges[name].opt if name in ranges else self.shapes.get(name, ())
+        if len(values) != math.prod(shape):
+            example = "x".join(["N"] * math.prod(shape))
+            raise InputError(
+                f"the values of input {name!r} are sizes, and TensorRT 8 does not tell those that "
+                f"{self.execution.path} was built for. Give them, as in --shapes {name}:{example}."
+            )
+        return values
 
 
 def rounds_of(
@@ -77,7 +91,8 @@ def _workload(
 ) -> Workload:
     """In the profile that takes what was asked, and whose opt shapes are nearest to it."""
     sizes = _sizes_by_axis(plan, dims)
-    own = {name: shape for name, shape in shapes.items() if name not in execution.shape_tensors}
+    settled = execution.shape_tensors & execution.profiles[0].keys()
+    own = {name: shape for name, shape in shapes.items() if name not in settled}
     fitting, refusals = [], []
     for number, profile in enumerate(execution.profiles):
         if only not in (None, number):
