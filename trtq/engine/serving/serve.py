@@ -1,57 +1,22 @@
-"""Handing an engine to what will run it: Triton, or Ultralytics."""
+"""Handing an engine to Triton."""
 
 from __future__ import annotations
 
-import re
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtq.engine.serving.rows import why_rows_cannot_be_joined
 from trtq.engine.serving.triton import TritonEntry, write_triton_entry
+from trtq.engine.serving.triton_config import config_text, largest_batch, load_problems
 from trtq.engine.tensorrt.compat import Backend
 from trtq.graph.interface import Interface
-from trtq.graph.signature import Profile
-from trtq.graph.source import ModelSource, metadata_of
+from trtq.graph.signature import Profile, TensorSpec
+from trtq.graph.source import ModelSource
 from trtq.options import BuildOptions
-from trtq.store.engine_header import header_text
-from trtq.system.progress import warn
-
-# Releases of Ultralytics differ in which of these they can do without.
-_ULTRALYTICS_KEYS = ("stride", "task", "batch", "imgsz", "names")
-
-
-def engine_header(source: ModelSource, options: BuildOptions) -> str:
-    return header_text(metadata_of(source), options.use_dla_core) if options.ultralytics else ""
-
-
-def warn_of_ultralytics(
-    source: ModelSource, engine: Path, profiles: Sequence[Profile], backend: Backend
-) -> None:
-    """What its loader takes for granted."""
-    metadata = metadata_of(source)
-    if missing := [key for key in _ULTRALYTICS_KEYS if key not in metadata]:
-        warn(
-            f"--ultralytics: the metadata of {source.name} lacks {', '.join(missing)}, which its "
-            "loader reads. Use the ONNX file as Ultralytics exported it."
-        )
-    if [spec.name for spec in source.inputs] != ["images"]:
-        warn("--ultralytics: its loader feeds one input named 'images', and this model differs.")
-    if engine.suffix != ".engine":
-        warn(f"--ultralytics: its loader knows an engine by the suffix .engine, unlike {engine}.")
-    if backend.name == "rtx":
-        warn(
-            f"--ultralytics: its loader uses mainline TensorRT, and cannot load {backend}'s engine."
-        )
-    if len(profiles) > 1:
-        warn("--ultralytics: its loader uses only the first profile.")
-    size = [int(number) for number in re.findall(r"\d{1,9}", metadata.get("imgsz", ""))]
-    shapes = profiles[0].get("images") if profiles else None
-    if shapes is not None and len(size) == 2 and len(shapes.opt) == 4:
-        sides = zip(shapes.min[2:], size, shapes.max[2:], strict=True)
-        if not all(low <= side <= high for low, side, high in sides):
-            warn(
-                f"--ultralytics: the model's imgsz is {size}, and the engine takes "
-                f"{list(shapes.min)} to {list(shapes.max)}. Widen it with --dims."
-            )
+from trtq.results import EngineTensor
+from trtq.system.progress import log
+from trtq.version import __version__
 
 
 def triton_entry(source: ModelSource, options: BuildOptions) -> TritonEntry | None:
@@ -69,20 +34,57 @@ def serve(
     backend: Backend,
     interface: Interface,
     *,
+    tensors: Sequence[EngineTensor],
     is_new: bool,
 ) -> str | None:
-    """Bring Triton's entry up to date, if one was asked for, and return its plan."""
+    """Bring Triton's entry up to date, if one was asked for, and return its plan.
+
+    `tensors` are those in the engine's report. An earlier release's report has none.
+    """
     entry = triton_entry(source, options)
     if entry is None:
         return None
-    tensors = interface.specs(source.inputs), interface.specs(source.outputs)
-    profiles = interface.profiles(profiles)
-    plan = write_triton_entry(
-        entry, engine, *tensors, profiles, has_int64=backend.has_int64, is_new=is_new
-    )
-    if options.version_compatible:
-        warn(
-            "Triton loads a version-compatible engine only if it is started with "
-            "--backend-config=tensorrt,version-compatible=true."
+    declared = interface.specs([*source.inputs, *source.outputs])
+    tensors = tensors or [
+        _as_declared(spec, index < len(source.inputs), backend)
+        for index, spec in enumerate(declared)
+    ]
+    _warn_of_other_types(declared, tensors)
+    for problem in load_problems(tensors, backend, options):
+        log.warning("%s", problem)
+
+    # Showing that rows are independent runs the model, which an engine that is kept need not wait
+    # for. So the config names what it was made from.
+    facts = [__version__, source.content_digest, list(tensors), profiles, options.use_dla_core]
+    origin = f"# For engine {hashlib.sha256(repr([entry.name, facts]).encode()).hexdigest()[:12]}\n"
+    config = entry.unedited_config()
+    if not config.startswith(origin):
+        batch = largest_batch(tensors, interface.profiles(profiles))
+        if batch and (reason := why_rows_cannot_be_joined(source, profiles[0], batch)):
+            log.warning("Triton will not join requests along the first axis: %s.", reason)
+            batch = 0
+        config = origin + config_text(
+            entry.name, tensors, len(profiles), batch, options.use_dla_core
         )
-    return str(plan)
+    return str(write_triton_entry(entry, engine, config, is_new=is_new))
+
+
+def _as_declared(spec: TensorSpec, is_input: bool, backend: Backend) -> EngineTensor:
+    """With the types that the parser narrows to. An output's declared sizes may be untrue, and
+    Triton takes an open one for any."""
+    narrowed = {"float64": "float32", "int64": "int64" if backend.has_int64 else "int32"}
+    shape = None
+    if spec.shape is not None:
+        shape = tuple(size if is_input and isinstance(size, int) else None for size in spec.shape)
+    dtype = narrowed.get(spec.dtype.name, spec.dtype.name)
+    return EngineTensor(name=spec.name, is_input=is_input, dtype=dtype, shape=shape)
+
+
+def _warn_of_other_types(declared: Sequence[TensorSpec], tensors: Sequence[EngineTensor]) -> None:
+    types = {spec.name: spec.dtype.name for spec in declared}
+    for tensor in tensors:
+        if types.get(tensor.name, tensor.dtype) != tensor.dtype:
+            log.warning(
+                "this TensorRT has no %s, so Triton serves %r as %s. Clients must use that type.",
+                *(types[tensor.name], tensor.name, tensor.dtype),
+            )

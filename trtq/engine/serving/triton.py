@@ -7,19 +7,14 @@ import hashlib
 import itertools
 import os
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from trtq.errors import InputError
-from trtq.graph.signature import Profile, TensorSpec, covers, envelope
 from trtq.store.engine_header import skip_header
 from trtq.system.files import check_outputs, first_missing, staged, write_error, write_whole
 from trtq.system.progress import log
 
-_FLOATS = {"float16": "FP16", "float32": "FP32", "bfloat16": "BF16"}
 _PLAN = "model.plan"
 _BLOCK_BYTES = 1 << 22
 _LONGEST_NAME_BYTES = 255
@@ -50,6 +45,18 @@ class TritonEntry:
     def config(self) -> Path:
         return self.folder / "config.pbtxt"
 
+    def read_config(self) -> str:
+        try:
+            return self.config.read_text("utf-8", "replace") if self.config.exists() else ""
+        except OSError as error:
+            raise write_error(self.folder, error) from None
+
+    def unedited_config(self) -> str:
+        """The text that trtq gave for the config, or nothing if that is not what is there."""
+        signed = self.read_config()
+        text = signed.partition("\n")[2]
+        return text if signed == _signed(text) else ""
+
     def plan(self, version: int) -> Path:
         return self.folder / str(version) / _PLAN
 
@@ -77,33 +84,23 @@ def check_triton_entry(entry: TritonEntry) -> None:
 
 
 def write_triton_entry(
-    entry: TritonEntry,
-    engine: Path,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    profiles: Sequence[Profile],
-    *,
-    has_int64: bool = True,
-    is_new: bool = True,
+    entry: TritonEntry, engine: Path, config: str, *, is_new: bool = True
 ) -> Path:
     """Bring the plan and the config up to date, and return the plan. An edited config is kept.
 
-    `inputs` and `outputs` are the model's. `has_int64` is False for an engine of TensorRT 8. An
-    engine that is not new gets no new version if the highest one holds it already.
+    An engine that is not new gets no new version if the highest one holds it already.
     """
-    inputs = [_as_in_the_engine(spec, has_int64) for spec in inputs]
-    outputs = [_as_in_the_engine(spec, has_int64) for spec in outputs]
-    config = _signed(_config(entry.name, inputs, outputs, profiles))
+    config = _signed(config)
     highest = entry.highest_version()
     plan = entry.plan(entry.version or highest)
     try:
-        before = entry.config.read_text("utf-8", "replace") if entry.config.exists() else ""
         if is_new or not _holds(plan, engine):
             check_triton_entry(entry)
             plan = _copy_plan(entry, engine)
     except OSError as error:
         raise write_error(entry.folder, error) from None
-    if before.strip() and before != _signed(before.partition("\n")[2]):
+    before = entry.read_config()
+    if before.strip() and not entry.unedited_config():
         log.warning(
             "%s was edited, so it is kept. Delete it to have it written again.", entry.config
         )
@@ -153,112 +150,6 @@ def _claim_next_version(entry: TritonEntry) -> int:
     return version
 
 
-def _as_in_the_engine(spec: TensorSpec, has_int64: bool) -> TensorSpec:
-    """The parser narrows the types that TensorRT lacks, and Triton wants the engine's own."""
-    if spec.dtype == np.float64:
-        narrow = "float32"
-    elif spec.dtype == np.int64 and not has_int64:
-        narrow = "int32"
-    else:
-        return spec
-    log.warning(
-        "this TensorRT has no %s, so Triton serves %r as %s. Clients must use that type.",
-        spec.dtype,
-        spec.name,
-        narrow,
-    )
-    return replace(spec, dtype=np.dtype(narrow))
-
-
 def _signed(body: str) -> str:
     digest = hashlib.sha256(body.encode()).hexdigest()[:12]
     return f"# Written by trtq ({digest}). Once edited, it is not replaced.\n{body}"
-
-
-def _config(
-    name: str,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    profiles: Sequence[Profile],
-) -> str:
-    profile = envelope(profiles)
-    batch = _largest_batch(inputs, outputs, profile)
-    pinned = {  # TensorRT makes a dimension static when the profile allows one size
-        size: low
-        for spec in inputs
-        if spec.shape and (shapes := profile.get(spec.name))
-        for size, low, high in zip(spec.shape, shapes.min, shapes.max, strict=True)
-        if low == high and size != "?"
-    }
-    lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"', f"max_batch_size: {batch}"]
-    for section, specs in (("input", inputs), ("output", outputs)):
-        for spec in specs:
-            if shapes := profile.get(spec.name):
-                dims = [a if a == b else -1 for a, b in zip(shapes.min, shapes.max, strict=True)]
-            elif spec.shape is not None:
-                dims = [
-                    size if isinstance(size, int) else pinned.get(size, -1) for size in spec.shape
-                ]
-            else:
-                continue  # Triton fills it in from the engine
-            if not dims:
-                log.warning(
-                    "%s %r is a scalar, which Triton does not serve. Export it with shape [1].",
-                    section,
-                    spec.name,
-                )
-            dims = dims[1:] if batch else dims
-            kind = _FLOATS.get(spec.dtype.name, spec.dtype.name.upper())
-            lines += [f"{section} {{", f"  name: {_quoted(spec.name)}", f"  data_type: TYPE_{kind}"]
-            lines.append(f"  dims: {dims or [1]}")
-            if batch and not dims:
-                lines.append("  reshape { shape: [] }")
-            lines.append("}")
-    if len(profiles) > 1:  # unless they are named, Triton uses only the first
-        numbers = ", ".join(f'"{number}"' for number in range(len(profiles)))
-        lines += ["instance_group {", "  kind: KIND_GPU", f"  profile: [{numbers}]", "}"]
-    if batch and _takes_every_batch(profiles, batch):
-        lines.append("dynamic_batching {}")
-    return "\n".join(lines) + "\n"
-
-
-def _largest_batch(
-    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], profile: Profile
-) -> int:
-    """0 unless every tensor starts with the same named dimension, and it runs from 1 upwards."""
-    leads = {spec.shape[0] if spec.shape else "?" for spec in (*inputs, *outputs)}
-    ranges = [profile[spec.name] for spec in inputs if spec.name in profile]
-    if len(leads) != 1 or leads == {"?"} or len(ranges) != len(inputs):
-        return 0
-    largest = min(shapes.max[0] for shapes in ranges)
-    return largest if largest > 1 and all(shapes.min[0] == 1 for shapes in ranges) else 0
-
-
-def _takes_every_batch(profiles: Sequence[Profile], largest: int) -> bool:
-    """Whether requests that each fit some profile still fit one when the batcher joins them."""
-
-    def is_within(inner: Profile, outer: Profile) -> bool:
-        return all(
-            covers(outer[name], (outer[name].min[0], *shape[1:]))
-            for name, shapes in inner.items()
-            for shape in (shapes.min, shapes.max)
-        )
-
-    for profile in profiles:
-        batches = []
-        for other in (other for other in profiles if is_within(profile, other)):
-            ranges = other.values()
-            batches.append((max(x.min[0] for x in ranges), min(x.max[0] for x in ranges)))
-        reached = 0
-        for low, high in sorted(batches):
-            reached = max(reached, high) if low <= reached + 1 else reached
-        if reached < largest:
-            return False
-    return True
-
-
-def _quoted(text: str) -> str:
-    """A string in protobuf's text format."""
-    content = text.encode("utf-8", "replace")
-    escaped = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\' else f"\\{b:03o}" for b in content)
-    return f'"{"".join(escaped)}"'
