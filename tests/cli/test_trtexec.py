@@ -19,6 +19,16 @@ def test_a_default_says_nothing(command):
     assert parse([command, "m", *flags]) == parse([command, "m"])
 
 
+@pytest.mark.parametrize("command", ["build", "bench"])
+def test_the_flags_of_tensorrt_rtx(command):
+    plain = parse([command, "m", "--noCudaGraph"])
+    assert parse([command, "m", "--rtxCudaGraphStrategy=disable"]) == plain
+    invocation = parse([command, "m", "--runtimeCacheFile=c", "--specializeStrategyDS=lazy"])
+    assert [" is ignored: " in warning for warning in invocation.warnings] == [True, True]
+    with pytest.raises(trtq.InputError, match="nearest equivalent"):
+        parse(["build", "m", "--computeCapabilities=75,86"])
+
+
 def test_bench_passes_over_what_only_a_build_uses():
     flags = "--device=0 --inputIOFormats=fp16:chw16 --sparsity=force --precisionConstraints=obey"
     assert parse(["bench", "e", *flags.split()]) == parse(["bench", "e"])

@@ -138,7 +138,15 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     add("id", nargs="?", default=None, metavar="ID", help="an entry, as `list` shows it")
     flags["cache"].add_options(QuantizeOptions, only=["cache_dir", "freeze"])
 
-    command("doctor", "", "say what works on this machine, and how to mend what does not")
+    add = command("doctor", "", "say what works on this machine, and how to mend what does not")
+    add("--full", action="store_true", help="also build, run and time engines, for five minutes")
+    add("-k", dest="word", metavar="WORD", help="with --full: only the checks with it in the title")
+    add(
+        "--speed-shape",
+        type=_three_sizes,
+        metavar="BATCHxHEIGHTxWIDTH",
+        help="with --full: the size at which INT8 and FP16 are timed (default: 16x56x56)",
+    )
 
     for each in flags.values():
         for names, text in _PRINTING.items():
@@ -152,7 +160,7 @@ def flags_of(parser: argparse.ArgumentParser) -> list[str]:
 
 def parse(argv: Sequence[str]) -> Invocation:
     top, commands = make_parser()
-    words = _join_numbers(argv)
+    words = _join_numbers([trtexec.SPELLINGS.get(word, word) for word in argv])
     if not words or words[0] not in commands:
         named = next((word for word in words if word in commands), None)
         if named and set(words[: words.index(named)]) <= set(flags_of(commands["doctor"])):
@@ -190,6 +198,8 @@ def parse(argv: Sequence[str]) -> Invocation:
             arguments["id" if arguments["model"] else "model"] = word
     elif positionals:
         commands[name].error(f"unexpected argument {positionals[0]!r}; quote paths and patterns")
+    if name == "doctor" and arguments.keys() & {"word", "speed_shape"} and "full" not in arguments:
+        commands[name].error("-k and --speed-shape need --full")
     if name == "build":
         models = {arguments["model"], arguments.pop("onnx", None)} - {None}
         if len(models) != 1:
@@ -199,6 +209,12 @@ def parse(argv: Sequence[str]) -> Invocation:
         pools = arguments.pop("pools", {})
         warnings += trtexec.pool_warnings(pools, on_dla="use_dla_core" in arguments)
     return Invocation(name, arguments, tuple(warnings))
+
+
+def _three_sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,5}(x[1-9]\d{0,5}){2}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three sizes, as in 16x56x56")
+    return tuple(map(int, text.split("x")))
 
 
 def _is_io_format(word: str) -> bool:

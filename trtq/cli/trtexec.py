@@ -1,4 +1,7 @@
-"""trtexec's flags that trtq has no twin for: which are harmless, and what replaces the rest."""
+"""trtexec's flags that trtq has no twin for: which are harmless, and what replaces the rest.
+
+They include those of `tensorrt_rtx`, which is TensorRT-RTX's trtexec.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,17 @@ HARMLESS = (
     *("--noBuilderCache", "--noCompilationCache", "--avgTiming", "--minTiming"),
     *("--explicitPrecision", "--asyncFileReader", "--tempdir"),
 )
-# trtexec's own defaults, which say the same as leaving the flag out.
+# They say the same as leaving the flag out: trtexec's own defaults, and how trtq times an engine.
 DEFAULTS = {
     *("--precisionConstraints=none", "--useRuntime=full", "--device=0"),
     *("--runtimePlatform=SameAsBuild", "--allocationStrategy=static"),
     *("--maxAuxStreams=-1", "--maxTactics=-1", "--l2LimitForTiling=-1", "--calibProfile=0"),
     *("--tilingOptimizationLevel=0", "--weightStreamingBudget=-2", "--persistentCacheRatio=0"),
+    *("--rtxCudaGraphStrategy=wholeGraph", "--specializeStrategyDS=eager"),
     *("--streams=1", "--infStreams=1", "--sleepTime=0", "--idleTime=0"),
 }
+# Other words for a flag of trtq's.
+SPELLINGS = {"--rtxCudaGraphStrategy=disable": "--noCudaGraph"}
 # Options of trtq's for which trtexec writes "not set" as -1.
 UNSET_AS_MINUS_ONE = ("use_dla_core", "builder_optimization_level")
 IO_FORMATS = ("--inputIOFormats", "--outputIOFormats")
@@ -38,6 +44,7 @@ HARMLESS_IN_BENCH = (
     *("--bf16", "--fp8", "--int4", "--noTF32", "--sparsity", "--directIO", "--tacticSources"),
     *("--precisionConstraints", "--layerPrecisions", "--layerOutputTypes", "--maxAuxStreams"),
     *("--hardwareCompatibilityLevel", "--versionCompatible", "--vc", "--profile"),
+    *("--useGpu", "--computeCapabilities", "--cpuOnly"),
 )
 # They leave the engine as it is, but the user would miss their effect, so each gets a warning.
 IGNORED = {
@@ -60,9 +67,25 @@ IGNORED = {
     **dict.fromkeys(("--timeDeserialize", "--timeRefit"), "only inference is timed"),
     "--dumpOptimizationProfile": "build prints the engine's shapes",
     **dict.fromkeys(
-        ("--loadRefOutputs", "--refPair", "--atol", "--rtol", "--accuracyAlgorithm"),
+        (
+            "--loadRefOutputs",
+            "--refPair",
+            "--atol",
+            "--rtol",
+            "--accuracyAlgorithm",
+            "--accuracyThreshold",
+        ),
         "trtq compare measures an engine against the float model",
     ),
+    **dict.fromkeys(
+        ("--saveDebugTensors", "--saveAllDebugTensors"),
+        "trtq compare ranks the layers by the error that they cause",
+    ),
+    "--getPlanVersionOnly": "the report beside an engine has the version that built it",
+    "--rtxCudaGraphStrategy": "engines are timed as one CUDA graph, or with --noCudaGraph without",
+    "--specializeStrategyDS": "engines are timed on the kernels that are compiled for their shapes",
+    "--runtimeCacheFile": "TensorRT-RTX's kernels are compiled anew for each command",
+    "--useGpu": "TensorRT-RTX builds for this machine's GPU among others",
 }
 _ELSEWHERE = "run trtq quantize, and pass the flag to trtexec with the model that it writes"
 _PLAIN_IO = (
@@ -97,9 +120,21 @@ UNSUPPORTED = {
             *("--errorOnTimingCacheMiss", "--allocationStrategy", "--tempfileControls"),
             *("--pi", "--ni", "--nativeInstanceNorm", "--leanDLLPath", "--enablePluginOverride"),
             *("--distributiveIndependence", "--decomposableAttentions", "--adjustForDLA"),
+            *("--reportCapabilityDLA", "--uint8AsymmetricQuantizationDLA", "--refitFromOnnx"),
+            *("--markUnfusedTensorsAsDebugTensors", "--ignoreParsedPluginLibs", "--dumpKernelText"),
+            *("--cpuOnly", "--remoteAutoTuningConfig", "--safetyPlugins"),
         ),
         _ELSEWHERE,
     ),
+    **dict.fromkeys(
+        (
+            *("--tuneBuildRoutes", "--tuneBuildRouteFile", "--setBuildRoute", "--helpBuildRoute"),
+            *("--tuningCacheFile", "--tuningResultFile", "--tuningSearch", "--tuningTimeOut"),
+            *("--saveAllEngines", "--dryRun", "--continue"),
+        ),
+        f"use --tune to time several plans, or {_ELSEWHERE}",
+    ),
+    "--computeCapabilities": f"trtq chooses them from the formats and this GPU; or {_ELSEWHERE}",
     "--loadEngine": "use trtq bench --loadEngine=FILE",
     **dict.fromkeys(("--onnx", "--saveEngine"), "use trtq build --onnx=FILE --saveEngine=FILE"),
 }

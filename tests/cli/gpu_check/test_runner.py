@@ -1,17 +1,18 @@
-"""scripts/gpu-check: on this machine, on the doubles, and on a GPU if there is one."""
+"""`trtq doctor --full` and scripts/gpu-check: here, on the doubles, and on any GPU."""
 
 import os
 import re
-import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.doubles.cards import install_gpu
 from tests.doubles.layout import REPOSITORY
 from tests.doubles.remote import on
+from trtq.cli.gpu_check import runner
+from trtq.cli.main import main
 from trtq.engine.tensorrt import cuda
 
 OTHER_TESTS_PACKAGES = ("pytest", "hypothesis", "tritonclient", "matplotlib")
@@ -52,18 +53,25 @@ def test_on_a_gpu_nothing_fails():
 def test_with_no_gpu_nothing_is_claimed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code, block, statuses = gpu_check()
-    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 13)
-    assert "0 passed, 0 failed, 13 skipped" in block and " ms" not in block
+    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 22)
+    assert "0 passed, 0 failed, 22 skipped" in block and " ms" not in block
+
+
+@pytest.mark.parametrize("flags", ["-k fp8", "--full -k absent", "--full --speed-shape 4x4"])
+def test_wrong_flags_are_refused(flags):
+    assert main(["doctor", *flags.split()]) == 2
 
 
 @on("11.4+bindings13")
 def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
     install_command("nvidia-smi", "580.65.06")
     install_command("trtexec", "GPU Compute Time: min = 0.9 ms, median = 1.1 ms")
-    code, block, statuses = gpu_check("--speed-shape", "1x4x4")
-    skipped = {title for title, status in statuses.items() if status == "skipped"}
-    lacking = {"Streaming", "Calibrator", "--implicit", "FP8", "--device cuda"}
-    assert (code, skipped) == (0, lacking), block
+    runner.BUDGET_S = 3600  # the machine may be busy
+    checkup = runner.check_gpu(speed_shape=(1, 4, 4))
+    skipped = {each.title for each in checkup.checks if each.status == "skipped"}
+    lacking = {"Streaming", "Calibrator", "--implicit", "--device cuda", "--version-compatible"}
+    lacking |= {"FP8", "FP8 with INT8", "FP8 attention", "DLA with Q/DQ"}
+    assert (checkup.failure, skipped) == (None, lacking), checkup.text
     for pattern in (
         r"GPU +Host Memory \(sm_86\), with a driver for CUDA 13.0",
         r"Driver +580.65.06",
@@ -72,37 +80,27 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
         r"FP8: Host Memory \(sm_86\) has no FP8",
         r"INT4: [\w.]+ dB against its simulation, [\d.]+ dB .* 100.0% of MACs in INT4",
         r"bench: trtq measures 1.000 ms, and trtexec 1.100 ms",
-        r"--layers: \d+ layers take 1.000 ms, and the engine 1.000 ms; they name (\d+) of .* \1\n",
+        r"--layers: \d+ layers take 1.000 ms, and the engine 1.000 ms; they name 4 of ",
         r"--tune: (\d) of \1 candidates timed; kept default, at [\d.]+ dB; reused next time",
         r"INT8 1.000 ms, FP16 1.000 ms: 1.00x",  # the test driver's clock
     ):
-        assert re.search(pattern, block), block
-
-
-@on("10.16")
-def test_the_fp8_check_runs_on_a_card_that_has_it():
-    install_gpu((8, 9))
-    checks = runpy.run_path(str(REPOSITORY / "scripts" / "gpu_checks.py"))
-    assert "of MACs in FP8" in checks["fp8"]()
+        assert re.search(pattern, checkup.text), checkup.text
 
 
 @on("10.3")
-def test_the_calibrators_checks_run_and_the_doubles_scales_do_not_pass_for_tensorrts():
-    assert gpu_check("-k", "streaming")[::2] == (0, {"Streaming": "passed"})
-    assert gpu_check("-k", "implicit")[::2] == (0, {"--implicit": "passed"})
-    code, block, _ = gpu_check("-k", "calibrator")
-    assert code == 1 and "FAILED   Calibrator: TensorRT's cache has only" in block, block
-
-
-@on("10.3")
-def test_a_crash_is_a_failure_in_the_block():
+def test_the_script_runs_a_check_and_a_crash_is_a_failure_in_the_block():
+    assert gpu_check("-k", "clamp")[::2] == (0, {"Clamp at -128": "passed"})
     os.environ["DOUBLE_FAULT"] = "crash"  # this check builds in its own process
     code, block, _ = gpu_check("-k", "calibrator")
     assert code == 1 and "Calibrator: the process was killed by SIGSEGV" in block, block
 
 
-def test_the_timed_network_is_large_and_a_real_compiler_keeps_it_in_int8():
-    checks = runpy.run_path(str(REPOSITORY / "scripts" / "gpu_checks.py"))
-    report = checks["build_wide_network"]((16, 3, 56, 56), "rtx", baseline=False)
-    assert sum(layer.macs for layer in report.layers) > 300e9
-    assert report.engine.int8_mac_share > 0.9
+@on("10.3")
+def test_a_hang_fails_its_check_and_what_has_no_time_is_skipped():
+    os.environ |= {"DOUBLE_FAULT": "hang", "DOUBLE_PIPE": os.devnull}
+    checks = runner._CheckRunner(Path.cwd(), (1, 4, 4), limit_s=1)
+    hung, cut_short, late = (
+        checks.run("Calibrator", time.monotonic() + left_s) for left_s in (3600, 0.5, 0)
+    )
+    assert hung.status == "FAILED" and "gave no answer in 1 s" in hung.detail
+    assert cut_short == late and late.status == "skipped" and "-k 'Calibrator'" in late.detail

@@ -1,0 +1,1 @@
+"""`trtq doctor --full`: what only a GPU can show, on small models that it makes itself."""
