@@ -164,6 +164,17 @@ class Fallback:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EngineTensor:
+    """An input or an output, as TensorRT parsed it."""
+
+    name: str
+    is_input: bool
+    dtype: str  # NumPy's name
+    shape: tuple[int | None, ...] | None  # None for a size, or a rank, that is open
+    is_shape_tensor: bool = False  # its values are sizes
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     backend: str  # `tensorrt` or `rtx`
     version: str
@@ -175,6 +186,7 @@ class EngineInfo:
     cards: str | None = None  # the GPUs that run it, where that is not simply the one it names
     reformatted: tuple[str, ...] = ()  # layers that the compiler put a format conversion next to
     warnings: tuple[str, ...] = ()  # the builder's own, which the report's include
+    tensors: tuple[EngineTensor, ...] = ()
 
     @property
     def shares(self) -> dict[str, float] | None:
@@ -211,6 +223,7 @@ class Timing:
     throughput_with_transfers_qps: float
     iterations: int
     variation: float  # standard deviation over mean
+    median_variation: float = 0.0  # interquartile range over median, of each tenth's median
     stable: bool
     cuda_graph: bool
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)

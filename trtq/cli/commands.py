@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtq import api
-from trtq.errors import CheckError, InputError
+from trtq.errors import CheckError, InputError, TrtqError
 from trtq.options import QuantizeOptions
 from trtq.report import tables, terminal
 from trtq.report.files import write_report
@@ -19,7 +19,7 @@ from trtq.system.files import as_path, check_outputs
 class Printed(NamedTuple):
     result: object  # what --json prints
     text: str
-    failure: CheckError | None = None
+    failure: TrtqError | None = None
 
 
 def _build(**arguments: Any) -> Printed:
@@ -107,7 +107,13 @@ def _cache(
     return Printed(removed, f"Removed: {', '.join(entry.id for entry in removed) or 'nothing'}")
 
 
-def _doctor() -> Printed:
+def _doctor(full: bool = False, **arguments: Any) -> Printed:
+    if full:
+        from trtq.cli.gpu_check.runner import check_gpu
+
+        checkup = check_gpu(**arguments)
+        return Printed(checkup, checkup.text, checkup.failure)
+
     from trtq.engine.tensorrt.doctor import diagnose
 
     diagnoses = diagnose()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from trtq.engine.building import Building
 from trtq.engine.format_support import require_backend_runs, require_gpu_runs
 from trtq.engine.if_stale import build_if_stale
+from trtq.engine.serving.ultralytics import profiles_for_ultralytics
 from trtq.engine.tensorrt.build.builder import check_request
 from trtq.engine.tensorrt.compat import Backend, find_backend
 from trtq.engine.tensorrt.cuda import require_gpu
@@ -54,6 +56,9 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
         has_fp16 = any(weight.dtype == np.float16 for weight in source.weights.values())
         precision = formats[0] if formats else "fp16" if options.fp16 or has_fp16 else "fp32"
         job = stack.enter_context(open_job(model, options, quantizes=bool(formats)))
+        if options.ultralytics:
+            profiles = profiles_for_ultralytics(model, job.request.profiles)
+            job = replace(job, request=replace(job.request, profiles=profiles))
 
         stem = f"{source.stem}.{precision}"
         if formats:

@@ -77,8 +77,8 @@ def _export(job: Job, report: Report, table: Path, version: str) -> Report:
     if sqnr_db is not None and sqnr_db < job.evaluator.floor_db:
         warn(
             f"{table} alone gives {sqnr_db:.1f} dB, below the floor of "
-            f"{job.evaluator.floor_db:g}: a table holds no recovery and spares no layer. Use the Q/DQ "
-            "model of `trtq quantize` where you can."
+            f"{job.evaluator.floor_db:g}: a table holds no recovery and spares no layer. Use the "
+            "Q/DQ model of `trtq quantize` where you can."
         )
     return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=sqnr_db))
 

@@ -150,7 +150,7 @@ def _compare_model(
             raise InputError(
                 f"{other.name} fails in ONNX Runtime: {error} Try `trtq check` on it."
             ) from None
-    noise = layer_noise(graph, samples, runs, judge.weights, device)
+    noise = layer_noise(graph, samples, runs, judge.readout, device)
     regularize(graph)
     decisions = decisions_in(graph, layer_macs(graph, {**static_shapes(graph), **shapes}))
     return accuracy, [

@@ -13,6 +13,7 @@ from trtq.engine.engine_report import with_the_engine
 from trtq.engine.format_support import require_gpu_runs
 from trtq.engine.serving import serve
 from trtq.engine.serving.triton import check_triton_entry
+from trtq.engine.serving.ultralytics import warn_of_ultralytics
 from trtq.engine.tensorrt.compat import Backend
 from trtq.engine.tensorrt.cuda import why_cannot_run
 from trtq.engine.tuning.candidates import CandidatePlans
@@ -90,7 +91,7 @@ class Building:
             )
         if options.ultralytics:
             profiles = job.request.profiles
-            serve.warn_of_ultralytics(job.model.source, self.engine, profiles, self.backend)
+            warn_of_ultralytics(job.model.source, self.engine, profiles, self.backend)
         if options.implicit:
             prepared = float_engine.prepare_implicit(job, replace(self.target, fp16_by_types=False))
         elif self._quantizes:
@@ -174,6 +175,7 @@ class Building:
             job.options,
             self.backend,
             report.interface,
+            tensors=report.engine.tensors if report.engine else (),
             is_new=is_new,
         )
 

@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from trtq.engine.serving.serve import engine_header
+from trtq.engine.serving.ultralytics import engine_header
 from trtq.engine.tensorrt.build.builder import (
     BuildRequest,
     Compiled,
@@ -72,7 +72,7 @@ def compile_engine(
             calibration=calibration,
             timing_cache=options.timing_cache or _default_timing_cache(backend),
             shape_values=values,
-            header=engine_header(model.source, options),
+            header=engine_header(model.source, options, request.profiles),
             other_macs=_other_macs(prepared.variant.source, request.profile),
             sampled_macs={
                 name: layer.macs

@@ -46,6 +46,7 @@ def with_the_engine(
             cards=_cards(compiled.capabilities, backend),
             reformatted=compiled.reformatted,
             warnings=compiled.warnings,
+            tensors=compiled.tensors,
         ),
         fingerprint=report.fingerprint | staleness.engine_keys(engine, report),
     )

@@ -151,5 +151,6 @@ def _as_built(building: Building, usual: Usual, stored: Report) -> Built | None:
         reformatted=engine.reformatted,
         warnings=engine.warnings,
         capabilities=engine.compute_capabilities,
+        tensors=engine.tensors,
     )
     return Built(prepared, compiled, stored.fallback)

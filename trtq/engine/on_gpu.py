@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.guard.hold import require_held
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtq.accuracy.evaluate.adapters import adapted_engine
+from trtq.accuracy.guard.hold import require_held
 from trtq.engine.tensorrt.run.bench import time_engines
 from trtq.engine.tensorrt.run.engine import Engine
 from trtq.errors import CheckError

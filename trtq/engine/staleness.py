@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from trtq.engine.compiling import shape_values
-from trtq.engine.serving.serve import engine_header
+from trtq.engine.serving.ultralytics import engine_header
 from trtq.engine.tensorrt.compat import Backend
 from trtq.engine.tensorrt.cuda import gpu_name, why_cannot_run
 from trtq.graph.convert import to_proto
@@ -110,7 +110,7 @@ def build_digest(job: BuildJob, prepared: Prepared, precision: str) -> str:
         "precision": precision,
         "profiles": request.profiles,
         "values": shape_values(job),
-        "header": engine_header(job.model.source, options),
+        "header": engine_header(job.model.source, options, request.profiles),
     }
     if not prepared.plan.fp16:  # then it is the builder's flags that bring FP16, if anything does
         settings |= {"pins": prepared.fp32_nodes, "fp32": prepared.variant.plan.remainder == "fp32"}

@@ -160,7 +160,7 @@ def _read_size(value: Any, flag: str) -> tuple[int, int]:
 def _read_metric(value: Any, flag: str) -> str | Path | Callable[..., float]:
     """A kind of task stays text, unless a file has that name."""
     if callable(value) or (is_a_word(value) and not os.path.isfile(value)):
-        return value  # type: ignore[no-any-return]
+        return value
     return as_path(value, flag)
 
 

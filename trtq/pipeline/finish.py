@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtq.errors import TrtqError
+from trtq.pipeline.class_names import namer_for
 from trtq.pipeline.job import Job
 from trtq.pipeline.prepare import Prepared
 from trtq.pipeline.request import shape_options
@@ -16,6 +17,7 @@ from trtq.samples.pixel_shapes import in_model_layout
 from trtq.store.cache import Entry
 from trtq.store.current_entry import keep_entry
 from trtq.store.plan_file import write_plan
+from trtq.store.report_file import is_a_page
 from trtq.system.progress import warn
 
 
@@ -50,4 +52,7 @@ def finish(job: Job, kept: Prepared, report: Report, warnings: Sequence[str]) ->
     warn_of_the_result(job, kept.plan.choices, report.accuracy, kept.findings)
     if job.options.save_plan:
         write_plan(job.options.save_plan, kept.plan, job.model.source.content_digest)
+    if any(is_a_page(path) for path in job.options.report):
+        namer = namer_for(job.model.source)
+        report = replace(report, examples=job.evaluator.examples(kept.variant, namer))
     return replace(report, warnings=tuple(warnings))

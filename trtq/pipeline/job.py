@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.tasks.find_task import require_kind
-from trtq.options import CompareOptions
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +12,9 @@ from trtq.accuracy.evaluate.evaluator import Evaluator
 from trtq.accuracy.evaluate.goals import Goals
 from trtq.accuracy.evaluate.judge import Criteria
 from trtq.accuracy.evaluate.user_metric import UserMetric, load_metric
+from trtq.accuracy.tasks.find_task import require_kind
 from trtq.graph.ir import Graph
-from trtq.options import BuildOptions, QuantizeOptions, given_flags
+from trtq.options import BuildOptions, CompareOptions, QuantizeOptions, given_flags
 from trtq.pipeline.model import Model, float_graph, users_graph
 from trtq.pipeline.request import Request, open_request
 from trtq.plan.settings import UNQUANTIZED

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.guard.guard import HARDLY_ANY
 from collections.abc import Sequence
 
+from trtq.accuracy.guard.guard import HARDLY_ANY
 from trtq.graph.signature import Profile, envelope
 from trtq.pipeline.job import Job
 from trtq.pipeline.planning import PASS_DATA

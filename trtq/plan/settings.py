@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtq.errors import InputError
-from trtq.options import DEFAULT_MIN_SQNR_DB, MIXED, Affects, QuantizeOptions, declared, is_given
+from trtq.options import MIXED, Affects, QuantizeOptions, declared, is_given
 from trtq.plan.code_digest import code_digest
 from trtq.plan.plan import AS_WRITTEN
 from trtq.system.files import file_digest, is_device

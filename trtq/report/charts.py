@@ -6,6 +6,7 @@ import html
 import math
 from collections.abc import Sequence
 
+from trtq.report.trade_off import Point
 from trtq.report.wording import plain
 from trtq.results import FLOAT_PRECISIONS, Layer, LayerTime, Range
 
@@ -52,6 +53,37 @@ def sensitivity_chart(layers: Sequence[Layer], title: str) -> str:
     parts.append(
         f'<text x="{left + width / 2}" y="210" text-anchor="middle">{escape(title)}</text>'
     )
+    return "".join(parts) + "</svg>"
+
+
+def trade_off_chart(points: Sequence[Point]) -> str:
+    """The result itself is the large dot."""
+    figures = [point.sqnr_db for point in points]
+    low, high = 5 * math.floor(min(figures) / 5), 5 * math.floor(max(figures) / 5) + 5
+    least = math.floor(min(point.share for point in points) * 10 - 1e-9) / 10
+    left, top, width, height = 52, 10, 880, 160
+
+    def place(share: float, decibels: float) -> tuple[float, float]:
+        x = left + width * (share - least) / (1 - least)
+        return round(x, 1), round(top + height * (high - decibels) / (high - low), 1)
+
+    parts = ['<svg viewBox="0 0 960 200" role="img" aria-label="Accuracy against the share">']
+    for tick in range(low, high + 1, 5):
+        y = place(least, tick)[1]
+        parts.append(
+            f'<path class="grid" d="M{left} {y}h{width}"/>'
+            f'<text x="{left - 6}" y="{y + 4}" text-anchor="end">{tick} dB</text>'
+        )
+    for tenths in range(max(round(least * 10), 0), 11):
+        x = place(tenths / 10, low)[0]
+        parts.append(f'<text x="{x}" y="190" text-anchor="middle">{tenths * 10}%</text>')
+    places = [place(point.share, point.sqnr_db) for point in points]
+    parts.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in places)}"/>')
+    for (x, y), point in zip(places, points, strict=True):
+        parts.append(
+            f'<circle class="int8" cx="{x}" cy="{y}" r="{3 if point.flags else 7}">'
+            f"<title>{escape(point.flags or 'this result')}</title></circle>"
+        )
     return "".join(parts) + "</svg>"
 
 

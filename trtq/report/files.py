@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trtq.results import Comparison, Report, Timing
-from trtq.store.report_file import to_json
+from trtq.store.report_file import is_a_page, to_json
 from trtq.system.files import write_whole
 
 
 def write_report(result: Report | Comparison | list[Timing], path: Path) -> None:
     """HTML if the name ends in .html or .htm, and JSON otherwise."""
-    if path.suffix.lower() in (".html", ".htm"):
+    if is_a_page(path):
         from trtq.report.page import render_page, render_timings
 
         page = render_timings(result) if isinstance(result, list) else render_page(result)

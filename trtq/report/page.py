@@ -2,288 +2,189 @@
 
 from __future__ import annotations
 
+import base64
 import math
-from collections.abc import Sequence
-from importlib import resources
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
+from typing import Any, NamedTuple, TypeAlias
+
+import jinja2
 
 from trtq.options import DEFAULT_MIN_SQNR_DB
-from trtq.report import wording
-from trtq.report.charts import escape, histogram, layer_time_chart, sensitivity_chart
+from trtq.report import charts, wording
 from trtq.report.layer_times import TIME_COLUMNS, layer_notes, slowest_first, time_cells
 from trtq.report.tables import output_rows, timing_rows, timing_title
+from trtq.report.trade_off import Point, trade_off
 from trtq.report.tuning import tuning_rows
-from trtq.results import (
-    FLOAT_PRECISIONS,
-    Comparison,
-    Layer,
-    LayerTime,
-    Range,
-    Report,
-    Timing,
-    Tuning,
-)
+from trtq.results import FLOAT_PRECISIONS, Change, Comparison, Layer, Report, Timing
 from trtq.version import __version__
 
+Rows: TypeAlias = list[tuple[str, Sequence[str]]]  # each with its style
 _WORST_SHOWN = 10
-_RANGES_SHOWN = 12
-_TIMES_SHOWN = 20
+_MANY_LAYERS = 30
+
+
+class Verdict(NamedTuple):
+    style: str
+    headline: str
+    details: list[str]
 
 
 def render_page(result: Report | Comparison) -> str:
-    timings = (result.timing, result.baseline) if isinstance(result, Report) else ()
-    sections = (
-        _verdict(result),
-        _facts(result),
-        _tuning(result.tuning if isinstance(result, Report) else None),
-        _outputs(result),
-        *(_layer_times(timing, timing.engine) for timing in timings if timing),
-        _sensitivity(result),
-        _ranges(result.ranges if isinstance(result, Report) else ()),
-        _layers(result.layers),
+    floats = list(filter(_row_style, result.layers))
+    are_few = len(result.layers) > max(2 * len(floats), _MANY_LAYERS)
+    values: dict[str, Any] = {
+        "result": result,
+        "verdict": _verdict(result),
+        "ranked": [x for x in result.layers if x.sqnr_db is not None and math.isfinite(x.sqnr_db)],
+        "few_floats": floats if are_few else [],
+    }
+    if isinstance(result, Comparison):
+        values |= {"facts": wording.comparison_facts(result), "order": "most harmful first"}
+        return _render(PurePath(result.model).name, **values)
+    kept = result.tuning.kept if result.tuning else None
+    tuning = tuning_rows(result.tuning) if result.tuning else []
+    return _render(
+        PurePath(result.model).name,
+        facts=wording.facts(result),
+        order="in the model's order",
+        points=trade_off(result),
+        tuning=[("kept" if row[0] == kept else "", row) for row in tuning],
+        timings=[(each.engine, each) for each in (result.timing, result.baseline) if each],
+        ranges=sorted(result.ranges, key=lambda x: x.clip / x.largest if x.largest else 1),
+        **values,
     )
-    return _page(PurePath(result.model).name, sections)
 
 
 def render_timings(timings: Sequence[Timing]) -> str:
-    (header, *rows), notes = timing_rows(timings)
-    table = _table(header, ["", *["number"] * (len(header) - 1)], [("", row) for row in rows])
-    sections = [_section("Latency", "<br>".join(map(escape, notes)), table)]
-    sections += [_layer_times(timing, timing_title(timing, timings)) for timing in timings]
+    rows, notes = timing_rows(timings)
     names = dict.fromkeys(PurePath(timing.engine).name for timing in timings)
-    return _page(", ".join(names), sections)
+    titled = [(timing_title(timing, timings), timing) for timing in timings]
+    return _render(", ".join(names), latency=rows, latency_notes=notes, timings=titled)
 
 
-def _page(subject: str, sections: Sequence[str]) -> str:
-    title = escape(f"{subject}: trtq report")
-    style = resources.files("trtq.report").joinpath("page.css").read_text("utf-8")
-    return (
-        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
-        "style-src 'unsafe-inline'\">\n"
-        f"<title>{title}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<h1>{title}</h1>\n"
-        + "\n".join(filter(None, sections))
-        + f"\n<footer>Written by trtq {__version__}.</footer>\n</body>\n</html>\n"
+def _render(subject: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trtq.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else wording.plain(value),
     )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    functions = [
+        *(charts.histogram, charts.layer_time_chart, charts.sensitivity_chart),
+        *(charts.trade_off_chart, wording.counted, wording.format_names, layer_notes, output_rows),
+        *(_unstyled, _time_rows, _layer_rows, _most_sensitive, _change_rows, _point_rows),
+    ]
+    environment.globals.update({each.__name__.lstrip("_"): each for each in functions})
+    time_columns = ("ONNX nodes", "TensorRT's layer", *TIME_COLUMNS)
+    page = environment.get_template("page.html")
+    return page.render(
+        subject=subject, version=__version__, time_columns=time_columns, **values
+    ).lstrip()
 
 
-def _judge(result: Report | Comparison) -> tuple[str, str]:
-    """The verdict's style and its sentence."""
-    accuracy = result.accuracy
-    if isinstance(result, Report) and wording.is_uncalibrated(result):
-        return "bad", "Uncalibrated: good for timing only. Do not deploy it."
-    if accuracy.sqnr_db is None:
-        if isinstance(result, Report) and result.calibration is None:
-            return "", "A float engine: nothing was quantized."
-        return "", "Accuracy was not measured."
-    figure = f"{accuracy.sqnr_db:.1f} dB SQNR against the {accuracy.reference}"
-    if accuracy.min_sqnr_db is None and accuracy.metric is not None:
-        return "good", f"Your metric is {accuracy.metric:.6g}, at {figure}."
-    floor = DEFAULT_MIN_SQNR_DB if accuracy.min_sqnr_db is None else accuracy.min_sqnr_db
-    low = accuracy.sqnr_db
-    if accuracy.sqnr_low_db is not None:
-        low = accuracy.sqnr_low_db
-        figure += f", and {low:.1f} dB at the low end"
-    if low >= floor:
-        return "good", f"{figure}: above the floor of {floor:g} dB."
-    return "bad", f"{figure}: below the floor of {floor:g} dB."
-
-
-def _verdict(result: Report | Comparison) -> str:
-    style, sentence = _judge(result)
-    details = []
-    if result.accuracy.sqnr_db is not None:
-        how = wording.how_measured(result.accuracy)
-        details.append(f"{how[0].upper()}{how[1:]}.")
-    if result.accuracy.agreement is not None:
-        details.append(f"Agreement: {wording.agreement(result.accuracy.agreement)}.")
+def _verdict(result: Report | Comparison) -> Verdict:
+    """It leads with the figure that is nearest to the task."""
+    accuracy, (style, sentence) = result.accuracy, _against_the_floor(result)
+    sentences = [sentence]
+    if accuracy.sqnr_db is not None:
+        sentences.append(wording.how_measured(accuracy))
+    if accuracy.agreement is not None:
+        sentences.insert(
+            0 if style == "good" else 1, f"agreement: {wording.agreement(accuracy.agreement)}"
+        )
+    if accuracy.task is not None:
+        sentences.insert(0 if style == "good" else 1, f"task: {wording.task_score(accuracy.task)}")
     if isinstance(result, Report) and result.calibration:
         precisions = [layer.precision for layer in result.layers]
         layers = wording.counted(len(precisions), "layer")
         for name in wording.formats_of(result):
-            details.append(f"{precisions.count(name):,} of {layers} in {name.upper()}.")
+            sentences.append(f"{precisions.count(name):,} of {layers} in {name.upper()}")
         for name, share in (wording.compiled_shares(result) or {}).items():
-            details.append(
-                f"{wording.percent(share)} of the multiply-accumulates compiled to {name.upper()}."
+            sentences.append(
+                f"{wording.percent(share)} of the multiply-accumulates compiled to {name.upper()}"
             )
         if saving := wording.weight_saving(result):
-            details.append(f"The weights take {saving}.")
-    warnings = "".join(f"<li>Warning: {escape(text)}</li>" for text in result.warnings)
-    return (
-        f'<section class="verdict {style}"><strong>{escape(sentence)}</strong>'
-        f"{escape(' '.join(details))}{f'<ul>{warnings}</ul>' if warnings else ''}</section>"
-    )
+            sentences.append(f"the weights take {saving}")
+    headline, *details = (f"{text[0].upper()}{text[1:]}." for text in sentences)
+    return Verdict(style, headline, details)
 
 
-def _facts(result: Report | Comparison) -> str:
-    rows = wording.facts(result) if isinstance(result, Report) else wording.comparison_facts(result)
-    items = []
-    for label, text in rows:
-        if label:
-            items.append(f"<dt>{escape(label)}</dt>")
-        items.append(f"<dd>{escape(text)}</dd>")
-    return f"<dl>{''.join(items)}</dl>"
+def _against_the_floor(result: Report | Comparison) -> tuple[str, str]:
+    """A style and a sentence."""
+    accuracy = result.accuracy
+    if isinstance(result, Report) and wording.is_uncalibrated(result):
+        return "bad", "Uncalibrated: good for timing only. Do not deploy it"
+    if isinstance(result, Comparison) and result.missed:
+        return "bad", f"It fails: {result.missed}"
+    if accuracy.sqnr_db is None or accuracy.low_db is None:
+        if isinstance(result, Report) and result.calibration is None:
+            return "", "A float engine: nothing was quantized"
+        return "", "Accuracy was not measured"
+    figure = f"{accuracy.sqnr_db:.1f} dB SQNR against the {accuracy.reference}"
+    if accuracy.min_sqnr_db is None and accuracy.metric is not None:
+        return "good", f"Your metric is {accuracy.metric:.6g}, at {figure}"
+    floor = DEFAULT_MIN_SQNR_DB if accuracy.min_sqnr_db is None else accuracy.min_sqnr_db
+    if accuracy.sqnr_low_db is not None:
+        figure += f", and {accuracy.sqnr_low_db:.1f} dB at the low end"
+    if accuracy.low_db >= floor:
+        return "good", f"{figure}: above the floor of {floor:g} dB"
+    return "bad", f"{figure}: below the floor of {floor:g} dB"
 
 
-def _section(heading: str, note: str, body: str) -> str:
-    return f'<h2>{heading}</h2>\n<p class="note">{note}</p>\n{body}'
+def _unstyled(rows: Iterable[Sequence[str]]) -> Rows:
+    return [("", row) for row in rows]
 
 
-def _table(
-    header: Sequence[str], styles: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]
-) -> str:
-    """`styles` are the columns' classes; each row comes with its own."""
+def _change_rows(changes: Iterable[Change]) -> Rows:
+    return [("float" if x.before != x.after else "", (x.place, x.before, x.after)) for x in changes]
 
-    def line(tag: str, row_style: str, cells: Sequence[str]) -> str:
-        inner = "".join(
-            f"<{tag}{_class(style)}>{escape(cell)}</{tag}>"
-            for style, cell in zip(styles, cells, strict=True)
+
+def _point_rows(points: Iterable[Point]) -> Rows:
+    return [
+        (
+            "" if x.flags else "kept",
+            (x.flags or "this result", wording.percent(x.share), f"{x.sqnr_db:.1f}"),
         )
-        return f"<tr{_class(row_style)}>{inner}</tr>\n"
-
-    body = "".join(line("td", *row) for row in rows)
-    head = line("th", "", header)
-    return f'<div class="wide"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+        for x in points
+    ]
 
 
-def _class(name: str) -> str:
-    return f' class="{name}"' if name else ""
-
-
-def _tuning(tuning: Tuning | None) -> str:
-    if tuning is None:
-        return ""
-    header, *rows = tuning_rows(tuning)
-    styles = ["short", *["number"] * (len(header) - 2), ""]
-    marked = [("kept" if row[0] == tuning.kept else "", row) for row in rows]
-    when = "by an earlier build " if tuning.reused else ""
-    return _section(
-        "Tuning",
-        f"The candidates were timed side by side {when}on this GPU, without transfers. A speed-up "
-        "is against the default plan.",
-        _table(header, styles, marked),
-    )
-
-
-def _outputs(result: Report | Comparison) -> str:
-    header, *rows = output_rows(result.accuracy)
-    if not rows:
-        return ""
-    return _section(
-        "Outputs",
-        "SQNR is the signal's power over the error's: at 20 dB the error is a tenth of the signal, "
-        "at 40 dB a hundredth.",
-        _table(header, ["", *["number"] * (len(header) - 1)], [("", row) for row in rows]),
-    )
-
-
-def _layer_times(timing: Timing, title: str) -> str:
-    if not timing.layers:
-        return ""
-    rows = [
+def _time_rows(timing: Timing) -> Rows:
+    return [
         (
             "float" if layer.precision in FLOAT_PRECISIONS else "",
             (", ".join(layer.nodes) or "-", layer.name, *time_cells(layer)),
         )
         for layer in slowest_first(timing)
     ]
-    header = ("ONNX nodes", "TensorRT's layer", *TIME_COLUMNS)
-    styles = ("", "", "number", "number", "short")
-    body = layer_time_chart(timing.layers) + _table(header, styles, rows[:_TIMES_SHOWN])
-    if rest := rows[_TIMES_SHOWN:]:
-        body += (
-            f"<details><summary>{wording.counted(len(rest), 'more layer')}</summary>"
-            f"{_table(header, styles, rest)}</details>"
-        )
-    legend = f"Convolutions and matrix products are {_legend(timing.layers)}; the rest is grey."
-    note = f"{escape(' '.join(layer_notes(timing)))} {legend}"
-    return _section(escape(f"Time by layer: {title}"), note, body)
-
-
-def _legend(layers: Sequence[Layer | LayerTime]) -> str:
-    names, floats = escape(wording.format_names(layers)), '<b class="float">in float</b>'
-    return f'<b class="int8">in {names}</b> or {floats}' if names else floats
 
 
 def _row_style(layer: Layer) -> str:
     return "float" if {layer.precision, layer.compiled} & set(FLOAT_PRECISIONS) else ""
 
 
-def _sensitivity(result: Report | Comparison) -> str:
-    layers = [x for x in result.layers if x.sqnr_db is not None and math.isfinite(x.sqnr_db)]
-    if not layers:
-        return ""
-    order = "in the model's order" if isinstance(result, Report) else "most harmful first"
+def _most_sensitive(layers: Iterable[Layer]) -> Rows:
     worst = sorted(layers, key=lambda layer: layer.sqnr_db or 0.0)[:_WORST_SHOWN]
-    rows = [(_row_style(x), (x.name, x.op, x.precision.upper(), f"{x.sqnr_db:.1f}")) for x in worst]
-    return _section(
-        "Sensitivity by layer",
-        "The outputs' SQNR if that layer alone were quantized. Taller bars do more harm. Layers "
-        f"are {_legend(layers)}.",
-        sensitivity_chart(layers, f"{wording.counted(len(layers), 'layer')}, {order}")
-        + _table(
-            ("Most sensitive", "Operator", "Precision", "SQNR dB"),
-            ("", "short", "short", "number"),
-            rows,
-        ),
-    )
+    return [(_row_style(x), (x.name, x.op, x.precision.upper(), f"{x.sqnr_db:.1f}")) for x in worst]
 
 
-def _ranges(ranges: Sequence[Range]) -> str:
-    if not ranges:
-        return ""
-    ordered = sorted(ranges, key=lambda entry: entry.clip / entry.largest if entry.largest else 1)
-    figures = [
-        f"<figure>{histogram(entry) if entry.counts else ''}<figcaption>{escape(entry.tensor)}"
-        f"<small>clipped at {entry.clip:.4g}; largest {entry.largest:.4g}</small></figcaption>"
-        "</figure>\n"
-        for entry in ordered
-    ]
-    body = f'<div class="ranges">{"".join(figures[:_RANGES_SHOWN])}</div>'
-    if rest := figures[_RANGES_SHOWN:]:
-        body += (
-            f"<details><summary>{wording.counted(len(rest), 'more tensor')}</summary>"
-            f'<div class="ranges">{"".join(rest)}</div></details>'
-        )
-    return _section(
-        "Activations and their clipping points",
-        "Magnitudes from 0 upwards, with counts on a log scale. Values to the right of the red "
-        "line are clipped. The tensors clipped hardest come first.",
-        body,
-    )
-
-
-def _layers(layers: Sequence[Layer]) -> str:
-    if not layers:
-        return ""
+def _layer_rows(chosen: Iterable[Layer], layers: Iterable[Layer]) -> Rows:
     total = sum(layer.macs or 0 for layer in layers)
-
-    def table(chosen: Sequence[Layer]) -> str:
-        rows = [
+    return [
+        (
+            _row_style(layer),
             (
-                _row_style(layer),
-                (
-                    layer.name,
-                    layer.op,
-                    layer.precision.upper(),
-                    (layer.compiled or "-").upper(),
-                    wording.percent(layer.macs / total) if layer.macs else "-",
-                    "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
-                    layer.reason,
-                ),
-            )
-            for layer in chosen
-        ]
-        return _table(
-            ("Layer", "Operator", "Planned", "Compiled", "Work", "SQNR dB", "Reason"),
-            ("", "short", "short", "short", "number", "number", ""),
-            rows,
+                layer.name,
+                layer.op,
+                layer.precision.upper(),
+                (layer.compiled or "-").upper(),
+                wording.percent(layer.macs / total) if layer.macs else "-",
+                "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
+                layer.reason,
+            ),
         )
-
-    note = "Work is the layer's share of the multiply-accumulates."
-    floats = list(filter(_row_style, layers))
-    few = 0 < len(floats) < len(layers) / 2 and len(layers) > 30
-    heading = escape(f"Layers not in {wording.format_names(layers)}")
-    exceptions = _section(heading, note, table(floats)) if few else ""
-    return exceptions + _section("All layers", note, table(layers))
+        for layer in chosen
+    ]

@@ -21,10 +21,12 @@ from trtq.results import (
     Layer,
     LayerTime,
     Report,
+    TaskScore,
     Timing,
 )
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ENOUGH_CASES = 30  # with fewer, an agreement can be off by ten points
 _NAMES_SHOWN = 30
 _NAMES_WIDTH = 400  # characters, so that a summary fits one screen
 
@@ -136,17 +138,23 @@ def _accuracy(accuracy: Accuracy) -> list[tuple[str, str]]:
         rows = [("Accuracy", "not measured; that takes --calib with real samples, and no --fast")]
     else:
         text = f"{accuracy.sqnr_db:.1f} dB SQNR against the {accuracy.reference}"
-        if len(accuracy.outputs) > 1:
-            text += f", worst at {min(accuracy.outputs, key=lambda o: o.sqnr_db).name}"
+        if len(judged := accuracy.readouts or accuracy.outputs) > 1:
+            text += f", worst at {min(judged, key=lambda each: each.sqnr_db).name}"
         if accuracy.sqnr_low_db is None and accuracy.min_sqnr_db is not None:
             text += f" (floor {accuracy.min_sqnr_db:g} dB)"
         rows = [("Accuracy", text), ("", how_measured(accuracy))]
     if accuracy.sqnr_low_db is not None:
         rows.append(("", low_end(accuracy)))
+    if accuracy.readout is not None:
+        rows.append(("Judged", accuracy.readout))
     if accuracy.worst_sample_db is not None and accuracy.samples != 1:
         rows.append(("Worst", f"{accuracy.worst_sample_db:.1f} dB, on {accuracy.worst_sample}"))
     if accuracy.agreement is not None:
         rows.append(("Agreement", agreement(accuracy.agreement)))
+    if accuracy.kl is not None:
+        rows.append(("KL", f"{accuracy.kl:.2g} from the float model's classes"))
+    if accuracy.task is not None:
+        rows.append(("Task", task_score(accuracy.task)))
     is_own = accuracy.agreement is None or accuracy.agreement.value != accuracy.metric
     if accuracy.metric is not None and is_own:
         before = (
@@ -164,13 +172,17 @@ def low_end(accuracy: Accuracy) -> str:
 
 
 def agreement(found: Agreement) -> str:
-    share, count = percent(found.value), found.count
-    return {
-        "top1": f"the same top class as the float model in {share} of {counted(count, 'case')}",
-        "boxes": f"{share} with the float model's boxes, over {count:,} found by either",
-        "mask": f"{found.value:.4f} mean IoU with float, over {counted(count, 'region')}",
-        "cosine": f"{found.value:.4f} mean cosine with float, over {counted(count, 'vector')}",
-    }.get(found.kind, f"{found.value:.6g} by your agreement(), over {counted(count, 'run')}")
+    text = found.text or f"{found.value:.4f} by {found.kind}, over {counted(found.count, 'case')}"
+    return f"{text}, which is too few to rely on" if found.count < _ENOUGH_CASES else text
+
+
+def task_score(score: TaskScore) -> str:
+    digits = ".2f" if score.name == "perplexity" else ".3f"
+    return (
+        f"{score.name} {score.quantized:{digits}} ± {score.standard_error:{digits}}, and in float "
+        f"{score.float:{digits}}: a change of {score.quantized - score.float:+{digits}} ± "
+        f"{score.error_of_change:{digits}}, over {score.count:,}"
+    )
 
 
 def how_measured(accuracy: Accuracy) -> str:

@@ -7,6 +7,7 @@ in are compiled from their source and forgotten after the command, so the next o
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import sysconfig
 import traceback
@@ -53,6 +54,7 @@ def load_function(path: Path, *names: str) -> Callable[..., Any]:
         raise InputError(f"{path} defines no {wanted}. Add a function of that name.")
     function = getattr(module, defined[0])
 
+    @functools.wraps(function)  # for its signature
     def call(*arguments: Any) -> Any:
         with importing_beside(path):
             return function(*arguments)

@@ -201,9 +201,8 @@ def _read_value(value: Any, kind: types.OptionType, key: str, folder: Path) -> A
             value = kind.parse(value)
         except (argparse.ArgumentTypeError, ValueError) as error:
             raise InputError(f"{key}: {error}.") from None
-    is_word = (kind is types.METRIC and value in types.AGREEMENTS) or (
-        kind is types.ANYTHING and value == "synthetic"
-    )
+    is_task = kind is types.METRIC and types.is_a_word(value) and not (folder / value).is_file()
+    is_word = is_task or (kind is types.ANYTHING and value == "synthetic")
     if names_files and not is_word:
         paths = [folder / os.path.expanduser(types.as_path(item, key)) for item in items]
         value = paths if isinstance(value, list) else paths[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trtq.graph.signature import ENDS, Declared
-from trtq.results import REPORT_FORMAT, Calibration, EngineInfo, Report
+from trtq.results import REPORT_FORMAT, Calibration, Comparison, EngineInfo, Report
 from trtq.store import codec
 
 # Written with null values when absent, so that `report["engine"]["backend"]` always works.
@@ -31,7 +31,11 @@ def report_beside(engine: Path) -> Path:
 
 def to_json(result: object) -> str:
     """What is not a finite number becomes null."""
+    if isinstance(result, (Report, Comparison)):
+        result = dataclasses.replace(result, examples=())
     data = json.loads(json.dumps(codec.to_data(result)), parse_constant=lambda _: None)
+    if isinstance(result, (Report, Comparison)):
+        del data["examples"]
     if isinstance(result, Report):
         data["profile"] = _with_named_ends(data["profile"])
         data["profiles"] = list(map(_with_named_ends, data["profiles"]))
@@ -100,3 +104,7 @@ def _is_consistent(report: Report) -> bool:
         and all(len(shape) == ranks[name] for name in profile for shape in profile[name])
         for profile in (report.profile, *report.profiles)
     )
+
+
+def is_a_page(report: Path) -> bool:
+    return report.suffix.lower() in (".html", ".htm")

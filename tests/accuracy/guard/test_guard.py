@@ -8,7 +8,7 @@ import pytest
 
 from trtq.accuracy.guard.costs import SparingCosts
 from trtq.accuracy.guard.guard import Guard, MetricTarget
-from trtq.accuracy.guard.search import fewest_to_widen
+from trtq.accuracy.guard.search import fewest_needed
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
 from trtq.plan.plan import Decision, Plan, ScaleGroup
@@ -99,7 +99,7 @@ def test_the_nodes_that_fp16_harms_are_found_in_few_trials(harmed):
         trials.append(nodes)
         return harmed <= set(nodes)
 
-    assert set(fewest_to_widen(range(200), is_enough)) == harmed
+    assert set(fewest_needed(range(200), is_enough)) == harmed
     assert len(trials) <= 32
 
 

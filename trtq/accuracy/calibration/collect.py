@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.calibration.padding import Counted, Padding
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from trtq.accuracy.calibration.histogram import Histogram
+from trtq.accuracy.calibration.padding import Counted, Padding
 from trtq.accuracy.calibration.peaks import PeakWatch
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Feed, Shape
@@ -117,7 +117,9 @@ class Observer:
         graph.outputs += [known[name] for name in self.tensors]
         self._watch = PeakWatch(graph, set(wanted.watched) - set(self.tensors))
 
-    def reduce(self, position: int, results: Feed, counted: Counted, for_each: ForEach) -> Observations:
+    def reduce(
+        self, position: int, results: Feed, counted: Counted, for_each: ForEach
+    ) -> Observations:
         """The run's `position` among all runs decides its half. `results` lose the tensors."""
         found, wanted = Observations(peaks=self._watch.peaks(results)), self._wanted
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.calibration.padding import Padding
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trtq.accuracy.calibration.collect import Observations, Wanted, collect
+from trtq.accuracy.calibration.padding import Padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
 from trtq.accuracy.calibration.stats import CalibrationStats
 from trtq.graph.constants import is_constant

@@ -99,7 +99,9 @@ class Padding:
     def real_tokens(self, feed: Feed) -> Array:
         assert self.mask is not None
         mask, length = feed[self.mask], feed[self.sequence].shape[1]
-        return np.asarray((mask.reshape(len(mask), -1)[:, -length:] > self.threshold) != self.inverted)
+        return np.asarray(
+            (mask.reshape(len(mask), -1)[:, -length:] > self.threshold) != self.inverted
+        )
 
 
 def find_padding(samples: Samples, run: Runner) -> Padding:

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.evaluate.goals import MOST_DISAGREEMENT, sampling_error
-from trtq.plan.moves import to_float
-from trtq.results import Agreement, Example
-from trtq.options import DEFAULT_MIN_SQNR_DB
-from trtq.accuracy.tasks.task import Namer
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from trtq.accuracy.evaluate.adapters import rounding_to_fp16
-from trtq.accuracy.evaluate.goals import Goals
+from trtq.accuracy.evaluate.goals import MOST_DISAGREEMENT, Goals, sampling_error
 from trtq.accuracy.evaluate.judge import Judge
 from trtq.accuracy.evaluate.variant import Variant
+from trtq.accuracy.tasks.task import Namer
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Shape
+from trtq.options import DEFAULT_MIN_SQNR_DB
 from trtq.ort.blame import FloatModelError
 from trtq.ort.runtime import RunError
 from trtq.ort.session import Runner
 from trtq.ort.survey import has_runnable_layer, tensor_shapes
-from trtq.results import Accuracy
+from trtq.plan.moves import to_float
+from trtq.results import Accuracy, Agreement, Example
 from trtq.samples.store import Samples
 from trtq.system.progress import warn
-
 
 _OF_AN_EARLIER_RELEASE = "the raw outputs, as an earlier release measured them"
 

@@ -1,20 +1,17 @@
 """How much an error in each tensor matters to the outputs, for all tensors in one pass.
 
-Project what the task reads on a random direction and differentiate: g = d(r . y) / dx. An error e in x
-then adds about sum(g**2 * e**2) to the outputs' noise. The readouts are weighted so that this is a
-fraction of their signal. Averaged over random signs r, g**2 is the diagonal of J'J for the Jacobian
-J: this is Hutchinson's estimator. Trying layers one at a time would cost a pass for each.
+Project what the task reads on a random direction and differentiate: g = d(r . y) / dx. An error e
+in x then adds about sum(g**2 * e**2) to its noise. It is weighted so that this is a fraction of its
+signal. Averaged over random signs r, g**2 is the diagonal of J'J for the Jacobian J: this is
+Hutchinson's estimator. Trying layers one at a time would cost a pass for each.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
-from trtq.accuracy.calibration.padding import Counted
-from trtq.accuracy.evaluate.readout import Readout
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,12 +19,14 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtq.accuracy.calibration.collect import ADVICE, Observations, Observer, Wanted
+from trtq.accuracy.calibration.padding import Counted
 from trtq.accuracy.evaluate.derivatives import Step, derivative, knows_shapes
 from trtq.accuracy.evaluate.parts import label_parts
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.graph.ir import Graph, op_of
 from trtq.graph.layers import weighted
 from trtq.graph.operators import READ_ONLY_SHAPE
-from trtq.graph.signature import Array, Feed, Shape
+from trtq.graph.signature import Feed, Shape
 from trtq.graph.writer import PRIME_PERIOD, Writer
 from trtq.ort.blame import blaming_the_model
 from trtq.ort.plugins import runnable_part

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.calibration.padding import Padding, find_padding
-from trtq.accuracy.evaluate.measurement import Agreements, Measurement
-from trtq.accuracy.evaluate.readout import Readout
-from trtq.options import RAW
-from trtq.results import Example
 import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtq.accuracy.calibration.collect import ADVICE
+from trtq.accuracy.calibration.padding import Padding, find_padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
 from trtq.accuracy.evaluate.checkpoints import Checkpoints, Resumption
 from trtq.accuracy.evaluate.judged import find_judged_tensors, force
+from trtq.accuracy.evaluate.measurement import Agreements, Measurement
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.evaluate.reference import Expected, Reference
-from trtq.accuracy.evaluate.scoring import Scores
 from trtq.accuracy.evaluate.simulation import simulation
 from trtq.accuracy.evaluate.streaming import stream_through
-from trtq.accuracy.tasks.task import Case, Clues, Namer, Task
 from trtq.accuracy.tasks.find_task import find_tasks
+from trtq.accuracy.tasks.task import Case, Clues, Namer, Task
 from trtq.errors import InputError
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Feed, Shape
+from trtq.options import RAW
 from trtq.ort.blame import FloatModelError
 from trtq.ort.plugins import ending_at, runnable_part
 from trtq.ort.session import Runner, worker_count
 from trtq.plan.narrowing import is_fp32
-from trtq.results import Accuracy, Agreement
+from trtq.results import Accuracy, Agreement, Example
 from trtq.samples.store import Samples
 from trtq.system.progress import track, warn
 from trtq.system.threads import in_order
@@ -110,7 +108,9 @@ class Judge:
             return {n: x for n, x in model(feed).items() if n in clues.judged and n not in unread}
 
         padding = Padding() if asked == RAW else find_padding(samples, read_results)
-        self.readout = Readout(clues, self.tasks, padding, padding.counted(samples, first.run, feed))
+        self.readout = Readout(
+            clues, self.tasks, padding, padding.counted(samples, first.run, feed)
+        )
         self._leading = [asked, *self.tasks] if isinstance(asked, Task) else self.tasks
 
         self._next_steps: dict[int, Feed] = {}  # the float model's, by run
@@ -119,7 +119,9 @@ class Judge:
             itself.add(self._case(expected, feed, expected.values), expected)
             if unread and not samples.stream:
                 later = self._next_step(model, feed, expected.values, expected.values)
-                self._next_steps[expected.run] = {n: later[n] for n in clues.judged if n not in unread}
+                self._next_steps[expected.run] = {
+                    n: later[n] for n in clues.judged if n not in unread
+                }
         weights = itself.read.weights(len(self._runs))
         self.readout.weights = {title: weights[title] for title in self.readout.sources}
         if not itself.read.has_signal:
@@ -191,7 +193,9 @@ class Judge:
             return ()
         label, found = "Drawing the worst samples", {}
         session, present, resumption = self._session(candidate, resume=True)
-        measurement = self._measure(session, present, Agreements([]), label, self._workers, resumption)
+        measurement = self._measure(
+            session, present, Agreements([]), label, self._workers, resumption
+        )
         worst = measurement.by_sample()[:_EXAMPLES]
         session = simulation(ending_at(candidate, self._outputs), self.device)
         for case, _ in self._results(session, label, 1, only={each.run for each in worst}):
@@ -250,7 +254,9 @@ class Judge:
     def _expected_outputs(self) -> Iterator[Feed]:
         return ({name: each.values[name] for name in self._outputs} for each in self._reference)
 
-    def _session(self, candidate: Graph, *, resume: bool) -> tuple[Runner, Sequence[str], Resumption]:
+    def _session(
+        self, candidate: Graph, *, resume: bool
+    ) -> tuple[Runner, Sequence[str], Resumption]:
         """With the judged tensors that it gives."""
         graph, stream = nested(candidate).clone(), self._samples.stream
         force(graph, self.tensors)

@@ -1,6 +1,6 @@
 """Which tensors tell whether a quantized model is accurate. The outputs alone can fool a guard.
 
-A model makes its own decisions, as a router or a codebook does, and its outputs show what they cost.
+A model makes its own decisions, as a router or a codebook does, and its outputs show their cost.
 But a tiny error reorders or resizes the list that a top-k or an NMS gives, and an integer has no
 error to measure. Such outputs are judged at the last float tensors before that, and by agreement.
 Where layers go on from such a list, the quantized model is also judged with the float model's.
@@ -9,8 +9,6 @@ Where layers go on from such a list, the quantized model is also judged with the
 from __future__ import annotations
 
 from collections.abc import Mapping
-from trtq.graph.signature import Shape
-from trtq.plan.size_inputs import decides_a_shape
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +19,8 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, bodies, is_real, op_of, producer, reroute
 from trtq.graph.operators import LAYER_OPS
 from trtq.graph.protos import onnx_type
+from trtq.graph.signature import Shape
+from trtq.plan.size_inputs import decides_a_shape
 
 _SOON = 4  # nodes
 _RESIZING = ("TopK", "NonMaxSuppression", "NonZero", "Unique", "Compress")
@@ -73,7 +73,9 @@ def find_judged_tensors(graph: Graph, shapes: Mapping[str, Shape]) -> JudgedTens
         seen.add(tensor.name)
         node = producer(tensor)
         is_aligned = tensor.name not in listed and is_output
-        if _is_continuous(tensor) and (tensor.name not in decided or tensor.name in resumed or is_aligned):
+        if _is_continuous(tensor) and (
+            tensor.name not in decided or tensor.name in resumed or is_aligned
+        ):
             if is_output or tensor.name in deep:
                 judged[tensor.name] = None
             if tensor.name in decided:

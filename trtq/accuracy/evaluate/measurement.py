@@ -54,7 +54,9 @@ class Measurement:
         if case.counted.tokens is not None and not case.counted.is_all:
             masks = {title: self._readout.mask(title, case.counted) for title in titles}
         if next_step is not None:
-            for values, later in zip((want, got), self._readouts(case.feed, *next_step), strict=True):
+            for values, later in zip(
+                (want, got), self._readouts(case.feed, *next_step), strict=True
+            ):
                 values |= {_NEXT_STEP.format(title): later[title] for title in later}
         own = [name for name in expected.values if not self._readout.is_made(name)]
         read = Expected(want, _only(expected.labels, own), _only(expected.constants, own), case.run)
@@ -63,7 +65,9 @@ class Measurement:
             self._raw.add(expected, case.got, names)
 
     def by_sample(self) -> list[SampleScore]:
-        return sorted([*self.read.by_sample(), *self._suspects.by_sample()], key=lambda x: x.sqnr_db)
+        return sorted(
+            [*self.read.by_sample(), *self._suspects.by_sample()], key=lambda x: x.sqnr_db
+        )
 
     def accuracy(self, *, held_out: bool) -> Accuracy:
         accuracy, worst = self.read.accuracy(held_out=held_out), self.by_sample()[0]
@@ -77,7 +81,9 @@ class Measurement:
 
     def _readouts(self, feed: Feed, want: Feed, got: Feed) -> tuple[Feed, Feed]:
         """The second lacks what is made from a tensor of the wrong shape."""
-        sound = [name for name in got if name in want and np.shape(got[name]) == np.shape(want[name])]
+        sound = [
+            name for name in got if name in want and np.shape(got[name]) == np.shape(want[name])
+        ]
         titles = [title for title in self._readout.titles_from(sound) if title in self._titles]
         first = self._readout(feed, want, self._titles)
         second = self._readout(feed, want | _only(got, sound), titles)

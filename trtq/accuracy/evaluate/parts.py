@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.tasks.class_scores import MASKED
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper, numpy_helper
 
+from trtq.accuracy.tasks.class_scores import MASKED
 from trtq.graph.ir import Graph, is_real, op_of, producer
 from trtq.graph.operators import MOVES
 from trtq.graph.signature import Array

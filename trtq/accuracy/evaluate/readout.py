@@ -29,11 +29,15 @@ class Readout:
     `weights` has, for each title, one factor per part that makes all parts count alike.
     """
 
-    def __init__(self, clues: Clues, tasks: Sequence[Task], padding: Padding, first: Counted) -> None:
+    def __init__(
+        self, clues: Clues, tasks: Sequence[Task], padding: Padding, first: Counted
+    ) -> None:
         self.padding, self.weights = padding, dict[str, Array]()
         self.description = _described(tasks, padding)
         unread = {name for task in tasks for name in (*task.unread, *task.reads)}
-        self.sources = {name: (name,) for name in clues.judged if name not in unread}
+        self.sources: dict[str, tuple[str, ...]] = {
+            name: (name,) for name in clues.judged if name not in unread
+        }
         self._tail = Graph(clues.graph.header, clues.graph.opset)
         self._made: dict[str, str] = {}  # the tail's output for each title
         self._write_tail(clues, tasks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from trtq.ort.session import Runner
 import contextlib
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -19,7 +18,7 @@ from trtq.accuracy.evaluate.simulation import simulation
 from trtq.graph.ir import Graph, varying_tensors
 from trtq.graph.signature import Array, Feed
 from trtq.ort.blame import blaming_the_model
-from trtq.ort.session import Session
+from trtq.ort.session import Runner, Session
 from trtq.samples.store import Samples
 from trtq.system import files
 from trtq.system.progress import track

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-from trtq.results import OutputAccuracy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from trtq.accuracy.evaluate.metrics import Tally, decibels, low_end_db
 from trtq.accuracy.evaluate.parts import merge_alike, rightly_masked
 from trtq.accuracy.evaluate.reference import Expected
 from trtq.graph.signature import Array, Feed
-from trtq.results import Accuracy
+from trtq.results import Accuracy, OutputAccuracy
 
 _RUINED = Tally(noise=math.inf, largest_error=math.inf)
 
@@ -41,7 +40,11 @@ class Scores:
         self._probabilities = {name: [True] * len(each) for name, each in self._parts.items()}
 
     def add(
-        self, expected: Expected, got: Feed, samples: Sequence[str | None], masks: Feed | None = None
+        self,
+        expected: Expected,
+        got: Feed,
+        samples: Sequence[str | None],
+        masks: Feed | None = None,
     ) -> None:
         """`samples` names the run's rows. A row that only repeats another is None. `masks` has
         what counts of a tensor, where that is not all of it."""
@@ -56,7 +59,9 @@ class Scores:
                 self._tallies[name][0][first] = _RUINED  # even padding must stay finite
             elif len(samples) > 1 and want.shape[:1] == (len(samples),):
                 for row in (row for row, sample in enumerate(samples) if sample):
-                    self._add_sample(name, expected, got[name], mask, slice(row, row + 1), first + row)
+                    self._add_sample(
+                        name, expected, got[name], mask, slice(row, row + 1), first + row
+                    )
             else:
                 self._add_sample(name, expected, got[name], mask, ..., first)
 
@@ -103,13 +108,18 @@ class Scores:
 
     def results(self) -> tuple[OutputAccuracy, ...]:
         return tuple(
-            replace(sum(samples.values(), Tally()).result(title), part_of=None if title == name else name)
+            replace(
+                sum(samples.values(), Tally()).result(title),
+                part_of=None if title == name else name,
+            )
             for name, title, samples, _ in self._groups()
         )
 
     def accuracy(self, *, held_out: bool) -> Accuracy:
         results, worst = self.results(), self.by_sample()[0]
-        low_ends = [low_end_db(list(each.values()), held_out=held_out) for _, _, each, _ in self._groups()]
+        low_ends = [
+            low_end_db(list(each.values()), held_out=held_out) for _, _, each, _ in self._groups()
+        ]
         return Accuracy(
             sqnr_db=min(each.sqnr_db for each in results),
             readouts=results,

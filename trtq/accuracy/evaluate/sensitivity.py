@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.evaluate.readout import Readout
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.accuracy.calibration.collect import by_channel
 from trtq.accuracy.evaluate.gradient import Gradients, map_gradients, probe_runs
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.graph.ir import Graph, op_of, producer
 from trtq.graph.layers import Weighted, weighted
 from trtq.graph.operators import LAYER_OPS

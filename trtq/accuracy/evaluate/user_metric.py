@@ -43,13 +43,18 @@ def load_metric(
         function = load_function(metric, "evaluate", "agreement")
         compares = function.__name__ == "agreement"
     else:
-        function, compares = metric, not _accepts(metric, 1) and (_accepts(metric, 2) or _accepts(metric, 3))
+        function, compares = (
+            metric,
+            not _accepts(metric, 1) and (_accepts(metric, 2) or _accepts(metric, 3)),
+        )
     if not compares:
         return UserMetric(function, label, models, frozen, is_quantized, device)
 
     def agreement(want: Feed, got: Feed, feed: Feed) -> float:
         with _blaming(label, "agreement(want, got)"):
-            value = float(function(want, got) if _accepts(function, 2) else function(want, got, feed))
+            value = float(
+                function(want, got) if _accepts(function, 2) else function(want, got, feed)
+            )
         return value if math.isfinite(value) else 0.0
 
     return UserAgreement(outputs=tuple(each.name for each in models[0].outputs), function=agreement)

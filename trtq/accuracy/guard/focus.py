@@ -6,15 +6,14 @@ only a few of its sixty outputs, and those are the worst.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from trtq.accuracy.evaluate.readout import Readout
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from trtq.accuracy.evaluate.gradient import map_gradients, probe_runs
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.guard.guard import Measured
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape

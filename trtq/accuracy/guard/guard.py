@@ -6,14 +6,21 @@ The guard only edits plans. Its caller says how one is measured.
 
 from __future__ import annotations
 
-import statistics
-from trtq.accuracy.evaluate.goals import ALLOW_IT, missed_agreement, sampling_error
 import math
+import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trtq.accuracy.evaluate.goals import exceeds, missed_floor, missed_metric
+from trtq.accuracy.evaluate.goals import (
+    ALLOW_IT,
+    exceeds,
+    missed_agreement,
+    missed_floor,
+    missed_metric,
+    sampling_error,
+)
+from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import SparingCosts
 from trtq.errors import CheckError
@@ -24,6 +31,7 @@ from trtq.results import Accuracy
 from trtq.system.progress import log
 
 HARDLY_ANY = 0.25  # of the MACs, as all that is quantized
+FAR_OFF_DB = 4.0  # between a plan's noise and its prediction
 MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its simulation
 NOISE_DB = 1.0  # a smaller difference between two plans could be chance
 _HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
@@ -31,7 +39,6 @@ _MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
 _POOR_DB = 25.0  # below it a task's answers change, so any gain beyond chance is worth sparing for
 _WORTH_THE_BYTES_DB = 0.5
 _ENOUGH_IF_IT_AGREES_DB, _AGREES = 30.0, 0.99
-_MOST_EXCESS_NOISE = 2.5  # measured over predicted: 4 dB
 # A poor result may give up this much of the MACs, where that gains this much more than the usual.
 _MOST_MACS_IF_POOR, _WORTH_MORE_MACS_DB = 0.09, 4.0
 _TRIALS_TO_TAKE_BACK = 12
@@ -62,9 +69,10 @@ class Measured(NamedTuple):
         return statistics.fmean(10 ** (-each / 10) for each in figures)
 
     @property
-    def is_far_below_its_prediction(self) -> bool:
+    def excess_db(self) -> float:
+        """Of its noise over what was predicted."""
         predicted = sum(self.plan.layers[name].noise or 0.0 for name in self.plan.quantized_layers)
-        return self.noise > _MOST_EXCESS_NOISE * predicted
+        return -decibels(predicted, self.noise)
 
     @property
     def keeps_the_task(self) -> bool:
@@ -204,7 +212,7 @@ class Guard:
             return max(passing, key=lambda each: each.low_db, default=tried[len(order)])
 
         # Predicted noise says little of a metric, or where it was far off. Then trials decide.
-        if start.low_db >= self._floor or start.is_far_below_its_prediction:
+        if start.low_db >= self._floor or abs(start.excess_db) > FAR_OFF_DB:
             needed = search.fewest_needed(
                 order[:count], lambda some: shortfall_db(moving(some)) <= 0, _TRIALS_TO_TAKE_BACK
             )
@@ -369,7 +377,9 @@ def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) ->
     return trials
 
 
-def _wider_trials(start: Measured, usual: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
+def _wider_trials(
+    start: Measured, usual: Measured, other_noise: float, costs: SparingCosts
+) -> list[_Trial]:
     """For a result that is still poor with the `usual` layers spared."""
     if usual.sqnr_db >= _POOR_DB or costs.growth:
         return []
@@ -379,7 +389,9 @@ def _wider_trials(start: Measured, usual: Measured, other_noise: float, costs: S
 
     layers = search.cheap_and_harmful(start.plan, other_noise, costs, _MOST_MACS_IF_POOR)
     left = noise_left(set(start.plan.quantized_layers).difference(layers))
-    is_promising = left < noise_left(usual.plan.quantized_layers) * 10 ** (-_WORTH_MORE_MACS_DB / 10)
+    is_promising = left < noise_left(usual.plan.quantized_layers) * 10 ** (
+        -_WORTH_MORE_MACS_DB / 10
+    )
     return [_Trial(layers, _WORTH_MORE_MACS_DB)] if is_promising else []
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.evaluate.goals import ALLOW_IT, MOST_DISAGREEMENT, missed_agreement
 from trtq.accuracy.evaluate.evaluator import Evaluator, Figure
+from trtq.accuracy.evaluate.goals import ALLOW_IT, MOST_DISAGREEMENT, missed_agreement
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard.costs import sparing_costs
 from trtq.accuracy.guard.focus import blaming, focused
@@ -34,7 +34,9 @@ def guard_for(variant: Variant, evaluator: Evaluator, metric: MetricTarget | Non
     if goals.max_drop is not None:
         metric = MetricTarget(score, evaluator.float_metric, goals.max_drop)
     rounds_io = bool(variant.interface.fp16)
-    return Guard(variant.source, measure, evaluator.floor_db, metric, fp16_nodes, rounds_io=rounds_io)
+    return Guard(
+        variant.source, measure, evaluator.floor_db, metric, fp16_nodes, rounds_io=rounds_io
+    )
 
 
 def hold(variant: Variant, evaluator: Evaluator, label: str = "Measuring accuracy") -> Variant:
@@ -119,4 +121,6 @@ def require_held(variant: Variant, accuracy: Accuracy, evaluator: Evaluator, sub
     evaluator.goals.require(accuracy, subject)
     if (fp16 := evaluator.agreement_to_reach(variant, accuracy)) and accuracy.agreement:
         missed = missed_agreement(accuracy.agreement.value, fp16.value)
-        raise CheckError(f"in {subject}, {missed}.", f"It was not written. To accept that, {ALLOW_IT}.")
+        raise CheckError(
+            f"in {subject}, {missed}.", f"It was not written. To accept that, {ALLOW_IT}."
+        )

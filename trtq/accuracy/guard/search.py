@@ -119,7 +119,9 @@ def fewest_to_move(
     return passing if passing <= len(noises) else None
 
 
-def fewest_needed(nodes: Sequence[str], is_enough: Callable[[list[str]], bool], trials: int = 32) -> list[str]:
+def fewest_needed(
+    nodes: Sequence[str], is_enough: Callable[[list[str]], bool], trials: int = 32
+) -> list[str]:
     """A few of `nodes`, all of which together are enough.
 
     This is delta debugging: leave out a stretch of nodes, and halve it if the rest is not enough.

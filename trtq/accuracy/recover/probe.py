@@ -6,8 +6,6 @@ error there matters. Every later choice of recovery is made from these tables, w
 
 from __future__ import annotations
 
-from trtq.accuracy.evaluate.readout import Readout
-from trtq.accuracy.calibration.padding import Counted
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
@@ -23,6 +21,7 @@ from trtq.accuracy.calibration.collect import (
     by_channel,
     collect,
 )
+from trtq.accuracy.calibration.padding import Counted
 from trtq.accuracy.evaluate.gradient import (
     USUAL_RUNS,
     Gradients,
@@ -31,6 +30,7 @@ from trtq.accuracy.evaluate.gradient import (
     map_gradients,
     probe_runs,
 )
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.recover.tables import GrowingTable
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape

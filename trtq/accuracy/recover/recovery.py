@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from trtq.accuracy.evaluate.readout import Readout
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from trtq.accuracy.calibration.collect import Wanted
 from trtq.accuracy.calibration.observe import stats_from_observations
 from trtq.accuracy.calibration.peaks import KnownPeaks
 from trtq.accuracy.calibration.stats import CalibrationStats, Sensitivity
+from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.recover.bias import BiasCorrection
 from trtq.accuracy.recover.channels import channel_axes
 from trtq.accuracy.recover.fitted_formats import FittedFormats, fitted_formats
@@ -29,7 +29,7 @@ from trtq.errors import InputError
 from trtq.graph.branches import weights_shared_by_branches
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, weighted
-from trtq.graph.signature import Array, Shape
+from trtq.graph.signature import Shape
 from trtq.options import MIXED
 from trtq.plan.placement import Edge, scale_groups
 from trtq.plan.plan import Adjustment, Decision, Pair
@@ -100,7 +100,11 @@ def recover(
     needing = [rows for each in techniques for rows in each.needs(layers, formats.weights).rows]
     with InputRows(needing, len(runs)) as rows:
         wanted = Wanted(
-            tensors=list(axes), watched=tensors_to_watch(graph), axes=axes, tap=rows.add, padding=readout.padding
+            tensors=list(axes),
+            watched=tensors_to_watch(graph),
+            axes=axes,
+            tap=rows.add,
+            padding=readout.padding,
         )
         probe, observed = run_probe(
             graph,

@@ -11,14 +11,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-import onnx_graphsurgeon as gs
-from trtq.accuracy.tasks.class_scores import are_probabilities
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtq.accuracy.tasks.box_matching import Candidates
+from trtq.accuracy.tasks.class_scores import are_probabilities
 from trtq.accuracy.tasks.task import Tensors
 from trtq.graph.signature import Array, Feed
 from trtq.graph.writer import Writer
@@ -185,7 +185,9 @@ def _beside_scores(name: str, references: Sequence[Feed], is_asked: bool) -> Ite
     for scores, swapped in _by_class(others, leading):
         are_logits = not are_probabilities(all_of(scores))
         if is_asked or not are_logits or "box" in name.lower():
-            by_class = [each[scores].swapaxes(1, 2) if swapped else each[scores] for each in references]
+            by_class = [
+                each[scores].swapaxes(1, 2) if swapped else each[scores] for each in references
+            ]
             yield _pair_layout(name, scores, swapped, corners, _rows(by_class))
 
 

@@ -8,13 +8,12 @@ that sits at the threshold is not lost by a hair.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from trtq.graph.signature import Array, Feed
+from trtq.graph.signature import Array
 
 _THRESHOLDS = (0.25, 0.1, 0.05, 0.01)  # the usual one, and those for samples with little in them
 _ENOUGH_DETECTIONS = 10

@@ -79,14 +79,16 @@ class ClassScores(Task):
         return DivergenceTally(self)
 
     def show(self, case: Case, row: int, namer: Namer) -> Example:
-        want, got = (self.answers(each[self.outputs[0]])[row].ravel() for each in (case.want, case.got))
-        places = np.flatnonzero(want != got) if want.size > 1 else [0]
+        want, got = (
+            self.answers(each[self.outputs[0]])[row].ravel() for each in (case.want, case.got)
+        )
+        places = np.flatnonzero(want != got).tolist() if want.size > 1 else [0]
         tokens = case.counted.tokens
         if tokens is not None and tokens.shape[1] == want.size:
             places = [place for place in places if tokens[row, place]]
         changes = tuple(
             Change(
-                place=self.place(case, row, int(place), namer) if want.size > 1 else "top class",
+                place=self.place(case, row, place, namer) if want.size > 1 else "top class",
                 before=namer(int(want[place])),
                 after=namer(int(got[place])),
             )
@@ -112,16 +114,22 @@ class DivergenceTally(TaskTally):
         super().add(case)
         if self._axis is not None:
             pair = case.pair(self.task.outputs[0], self._axis)
-            want, got = (log_chances(each, self._axis, of_logits=bool(self.task.reads)) for each in pair)
+            want, got = (
+                log_chances(each, self._axis, of_logits=bool(self.task.reads)) for each in pair
+            )
             terms = np.exp(want) * (want - got)
-            self._divergence.add(float(terms.sum(dtype=np.float64)), want.size // want.shape[self._axis])
+            self._divergence.add(
+                float(terms.sum(dtype=np.float64)), want.size // want.shape[self._axis]
+            )
 
     def added_to(self, accuracy: Accuracy) -> Accuracy:
         accuracy = super().added_to(accuracy)
         if accuracy.agreement is None:
             return accuracy
         outputs = tuple(
-            replace(each, top1_agreement=accuracy.agreement.value) if each.name in self.task.outputs else each
+            replace(each, top1_agreement=accuracy.agreement.value)
+            if each.name in self.task.outputs
+            else each
             for each in accuracy.outputs
         )
         kl = max(self._divergence.value, 0.0) if self._divergence.count else None
@@ -157,7 +165,10 @@ class OffsetScores(Task):
 
     def read(self, write: Writer, tensors: Tensors) -> dict[str, gs.Tensor]:
         (name,) = self.reads
-        return {name: tensors[name], f"{name}, less its mean": centred(write, tensors[name], self.axis)}
+        return {
+            name: tensors[name],
+            f"{name}, less its mean": centred(write, tensors[name], self.axis),
+        }
 
 
 def centred(write: Writer, scores: gs.Tensor, axis: int) -> gs.Tensor:

@@ -87,7 +87,9 @@ class Detection(Task):
             return found.boxes
         if images is None:
             return np.asarray(found.boxes / np.abs(found.boxes).max(initial=1))
-        height, width = images.shape[2:] if images.shape[1] <= images.shape[3] else images.shape[1:3]
+        height, width = (
+            images.shape[2:] if images.shape[1] <= images.shape[3] else images.shape[1:3]
+        )
         return np.asarray(found.boxes / [width, height, width, height])
 
 

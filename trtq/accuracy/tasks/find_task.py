@@ -32,7 +32,9 @@ def require_kind(kind: str, *, needs_agreement: bool) -> None:
     if kind not in kinds:
         raise InputError(f"--metric {kind!r} is no file, and not one of {', '.join(kinds)}.")
     if needs_agreement and not any(each.has_agreement for each in types if each.kind == kind):
-        raise InputError(f"--metric {kind} has no agreement to drop. Use --min-sqnr, not --max-drop.")
+        raise InputError(
+            f"--metric {kind} has no agreement to drop. Use --min-sqnr, not --max-drop."
+        )
 
 
 def find_tasks(clues: Clues, asked: str | None) -> list[Task]:
@@ -57,7 +59,9 @@ def find_tasks(clues: Clues, asked: str | None) -> list[Task]:
         claim(wanted, is_asked=False)
         claim(wanted, is_asked=True)
         if not found:
-            shapes = ", ".join(f"{t.name} {list(clues.values[t.name].shape)}" for t in clues.graph.outputs)
+            shapes = ", ".join(
+                f"{t.name} {list(clues.values[t.name].shape)}" for t in clues.graph.outputs
+            )
             raise InputError(
                 f"--metric {asked} needs an output of {wanted[-1].form}, and the model has "
                 f"{shapes[:300]}. Choose another kind, or define agreement(want, got) in a file."

@@ -86,7 +86,9 @@ class _PerplexityTally(DivergenceTally):
         for losses, outputs in zip(self._losses, (case.want, case.got), strict=True):
             chances = log_chances(outputs[name][:, :-1][known], -1) if known.any() else None
             if chances is not None:
-                losses.add(-float(chances[np.arange(len(following)), following].sum()), len(following))
+                losses.add(
+                    -float(chances[np.arange(len(following)), following].sum()), len(following)
+                )
 
     def added_to(self, accuracy: Accuracy) -> Accuracy:
         accuracy, (before, after) = super().added_to(accuracy), self._losses
@@ -108,14 +110,17 @@ class _PerplexityTally(DivergenceTally):
 def _token_ids(clues: Clues, width: int) -> str | None:
     """The input that indexes a table of about `width` rows."""
     inputs = {tensor.name for tensor in clues.graph.inputs}
-    for node in (node for node in clues.graph.nodes if node.op in ("Gather", "GatherBlockQuantized")):
+    for node in (
+        node for node in clues.graph.nodes if node.op in ("Gather", "GatherBlockQuantized")
+    ):
         table, index = node.inputs[:2]
         while op_of(producer(index)) in RESHAPES | {"Cast"}:
             index = producer(index).inputs[0]
         rows = table.shape[0] if table.shape and len(table.shape) == 2 else None
-        if index.name in inputs and isinstance(rows, int) and rows != table.shape[1]:
-            if abs(rows - width) <= _MOST_SPARE_ROWS * width and clues.feed[index.name].ndim == 2:
-                return str(index.name)
+        if index.name not in inputs or not isinstance(rows, int) or rows == table.shape[1]:
+            continue
+        if abs(rows - width) <= _MOST_SPARE_ROWS * width and clues.feed[index.name].ndim == 2:
+            return str(index.name)
     return None
 
 

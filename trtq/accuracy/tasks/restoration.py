@@ -51,7 +51,10 @@ class Restoration(Task):
             if rests.any() or factors[0] != 1 or 1 not in factors[1::2] or not has_colours:
                 continue
             gain, offset, added = _fit(clues.feed[image], output, factors)
-            power, variance = np.square(output, dtype=np.float64).mean(), output.var(dtype=np.float64)
+            power, variance = (
+                np.square(output, dtype=np.float64).mean(),
+                output.var(dtype=np.float64),
+            )
             if added > _LEAST_ADDED * power and (is_asked or added < (1 - _MOSTLY) * variance):
                 return cls(
                     outputs=(name,),
@@ -78,7 +81,9 @@ class Restoration(Task):
             "Input": as_image(case.feed[self.image][row]),
             "Float model": as_image(want, low, high),
             "Quantized": as_image(got, low, high),
-            f"Difference, times {_DIFFERENCE_GAIN}": as_image(abs(got - want), 0, (high - low) / _DIFFERENCE_GAIN),
+            f"Difference, times {_DIFFERENCE_GAIN}": as_image(
+                abs(got - want), 0, (high - low) / _DIFFERENCE_GAIN
+            ),
         }
         return Example(pictures=tuple(picture(title, image) for title, image in panels.items()))
 

@@ -51,7 +51,9 @@ class Segmentation(Task):
                 return cls(outputs=(name,), threshold=0.5)
             return cls._by_class(name, *scores_behind(clues, name))
 
-        axis = heads.class_axis(tensor, values.shape, values.ndim - 1 if values.shape[-1] == 1 else 1)
+        axis = heads.class_axis(
+            tensor, values.shape, values.ndim - 1 if values.shape[-1] == 1 else 1
+        )
         channels = values.shape[axis] if values.ndim > 3 else 1
         if values.ndim > 3:
             is_plain |= bool(heads.CLASS_NAME.search(name.lower())) or op in heads.SOFTMAXES
@@ -65,7 +67,9 @@ class Segmentation(Task):
     @classmethod
     def _by_class(cls, name: str, logits: tuple[str, ...], axis: int) -> Task:
         description = "each pixel's scores less their mean" if logits else cls.description
-        return cls(outputs=(name,), threshold=None, axis=axis, reads=logits, description=description)
+        return cls(
+            outputs=(name,), threshold=None, axis=axis, reads=logits, description=description
+        )
 
     def read(self, write: Writer, tensors: Tensors) -> dict[str, gs.Tensor]:
         return {name: centred(write, tensors[name], self.axis) for name in self.reads}
@@ -87,7 +91,9 @@ class Segmentation(Task):
             want, got = ((each * numbers).max(0) for each in (want, got))
         image = input_image(case.feed, row)
         panels = {"Float model": want, "Quantized": got, "Where they differ": want != got}
-        return Example(pictures=tuple(picture(k, with_regions(image, x)) for k, x in panels.items()))
+        return Example(
+            pictures=tuple(picture(k, with_regions(image, x)) for k, x in panels.items())
+        )
 
     def _regions(self, output: Array) -> Array:
         """Each pixel's class, or with a threshold whether it is in each channel's region."""

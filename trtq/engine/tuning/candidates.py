@@ -101,7 +101,7 @@ class CandidatePlans:
         if accuracy.sqnr_db is not None or not (candidate.moves or is_fp16(candidate)):
             return None
         settings = self.job.request.settings
-        has_target = settings.metric or settings.min_sqnr != DEFAULT_MIN_SQNR_DB
+        has_target = settings.metric or settings.min_sqnr not in (None, DEFAULT_MIN_SQNR_DB)
         remedy = "That takes samples in --calib, and no --fast."
         if has_target or given_flags(self.job.options, "min_sqnr"):
             return Objection(Outcome.UNMEASURED, f"it cannot be held to the target. {remedy}")

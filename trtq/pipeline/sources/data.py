@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from trtq.accuracy.calibration.padding import find_padding
-from trtq.ort.session import Session
-from trtq.ort.plugins import runnable_part
 import enum
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from trtq.accuracy.calibration.observe import observe
+from trtq.accuracy.calibration.padding import find_padding
 from trtq.accuracy.calibration.stats import CalibrationStats
 from trtq.accuracy.evaluate.evaluator import Evaluator
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import sparing_costs
 from trtq.accuracy.guard.fused_attention import with_fused_attention
-from trtq.accuracy.guard.guard import NOISE_DB, Guard, Measured
+from trtq.accuracy.guard.guard import FAR_OFF_DB, NOISE_DB, Guard, Measured
 from trtq.accuracy.guard.hold import guard_for, meeting_the_goals
 from trtq.accuracy.recover.channels import channel_axes
 from trtq.accuracy.recover.draft import draft_plan, residual_noise, warn_if_mixed_blindly
@@ -27,6 +25,8 @@ from trtq.accuracy.recover.recovery import recover
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Shape
+from trtq.ort.plugins import runnable_part
+from trtq.ort.session import Session
 from trtq.ort.survey import require_runnable, tensor_shapes, unseen_nodes, untaken_nodes
 from trtq.pipeline.sources.cache import (
     check_stats,
@@ -48,7 +48,6 @@ from trtq.samples.store import Samples
 from trtq.store.cache import Cached, Origin
 from trtq.system.progress import log, warn
 from trtq.targets.target import DEFAULT_TARGET, Target
-
 
 
 class Use(enum.Enum):
@@ -149,9 +148,13 @@ class _Calibration:
         graph, samples = self._graph, self._samples
         if stats is None:
             axes, runs = channel_axes(graph, self._edges, self._shapes), range(len(samples))
-            session = functools.cache(lambda: Session(runnable_part(graph).clone(), self._device, once=True))
+            session = functools.cache(
+                lambda: Session(runnable_part(graph).clone(), self._device, once=True)
+            )
             padding = find_padding(samples, lambda feed: session()(feed))
-            stats = observe(graph, samples, runs, self._shapes, axes=axes, padding=padding, device=self._device)
+            stats = observe(
+                graph, samples, runs, self._shapes, axes=axes, padding=padding, device=self._device
+            )
         warn_if_mixed_blindly(self._settings)
         return self._draft(stats), stats
 
@@ -271,4 +274,4 @@ def _refitted(graph: Graph, choices: Plan, stats: CalibrationStats, settings: Pl
 
 
 def _is_far_below_its_prediction(measured: Measured) -> bool:
-    return measured.sqnr_db < search.GOOD_ENOUGH_DB and measured.is_far_below_its_prediction
+    return measured.sqnr_db < search.GOOD_ENOUGH_DB and measured.excess_db > FAR_OFF_DB
