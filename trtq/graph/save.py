@@ -28,7 +28,7 @@ def save_graph(graph: Graph, path: Path, keep: Collection[Path] = ()) -> list[Pa
     the one rename that replaces it, and its side file is deleted only afterwards.
     """
     model, weights = to_proto(graph)
-    model.graph.input.extend(_open_ended_constants(graph))
+    model.graph.input.extend(_shielded_constants(graph))
     size = sum(map(stored_size, weights.values()))
     if not files.is_device(path):
         files.require_space(path.parent, size + model.ByteSize(), path.name)
@@ -48,15 +48,16 @@ def save_graph(graph: Graph, path: Path, keep: Collection[Path] = ()) -> list[Pa
     return [path, *side]
 
 
-def _open_ended_constants(graph: Graph) -> list[onnx.ValueInfoProto]:
-    """Those that are declared as inputs of a symbolic size, as `lower/ort_defaults.py` has them."""
-    tensors = graph.all_tensors()
-    return [
-        value
-        for value in graph.header.graph.input
-        if value.name in tensors and is_constant(tensors[value.name])
-        if any(dim.dim_param for dim in value.type.tensor_type.shape.dim)
-    ]
+def _shielded_constants(graph: Graph) -> list[onnx.ValueInfoProto]:
+    """Those that `lower/ort_defaults.py` declares as inputs: of a symbolic size, or in FP8."""
+    tensors, found = graph.all_tensors(), []
+    for value in graph.header.graph.input:
+        kind = value.type.tensor_type
+        is_open_ended = any(dim.dim_param for dim in kind.shape.dim)
+        is_zero_point = kind.elem_type == onnx.TensorProto.FLOAT8E4M3FN and not kind.shape.dim
+        if is_constant(tensors.get(value.name)) and (is_open_ended or is_zero_point):
+            found.append(value)
+    return found
 
 
 def _serialized(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> bytes:

@@ -45,6 +45,8 @@ def per_tensor(net):
 def on_its_defaults(path, data, *, optimized=True):
     options = ort.SessionOptions()
     options.log_severity_level = 3
+    # With AVX2 alone its integer kernels saturate, whatever the model.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(path, options)
@@ -88,3 +90,36 @@ def test_a_bias_that_is_safe_is_not_declared():
     net.save(net.conv(net.block(net.input("x", IMAGE))))
     quantize(fast=True)
     assert len(Result().model.graph.input) == 1
+
+
+FORMS = [
+    {},
+    {"fp32_scales": True},
+    {"qdq_weights": True},
+    {"qdq_weights": True, "fp32_scales": True},
+    {"remainder": "fp32"},
+]
+
+
+def every_kind_of_layer(net):
+    x = net.op("Clip", net.conv(net.input("x", (2, 16, 4, 4))), 0.0, 6.0)
+    x = net.op("Relu", net.op("Add", net.conv(net.block(x, size=1)), x))
+    x = net.op("MaxPool", net.up(x), kernel_shape=[2, 2], strides=[2, 2])
+    x = net.op("Reshape", net.block(x), net.ints(2, 2, 128))
+    x = net.op("Flatten", net.op("Relu", net.linear(x, 128, 128)))
+    x = net.op("Gemm", x, net.weight(128, 256), net.normal(128), transB=1)
+    x = net.op("MatMul", net.op("Clip", x, -1.0, 1.0), net.weight(128, 128))
+    return net.linear(x, 128, 128)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: "+".join(form) or "plain")
+@pytest.mark.parametrize("flag", ["int8", "fp8", "int4"])
+def test_every_form_opens_and_computes_the_same(flag, form):
+    net = Net(runs=8, spread=3)
+    net.save(every_kind_of_layer(net))
+    quantize(fast=True, **{flag: True}, **form)
+    data = net.data["x"]
+    want = on_its_defaults("model.onnx", data, optimized=False)
+    plain = sqnr(want, on_its_defaults("int8.onnx", data, optimized=False))
+    assert plain > 10
+    assert sqnr(want, on_its_defaults("int8.onnx", data)) > plain - 2
