@@ -1,5 +1,5 @@
 """Nodes that need more digits than FP16 has: those that carry an index, a position, an angle or a
-box's offset, and those that take the log of a probability.
+box's offset, those that take the log of a probability, and those that `epsilons.py` finds.
 
 They are found from both ends: forwards from where integers become floats, and backwards from the
 operators that need exact inputs. Both pass through a thin product, such as positions times
@@ -19,6 +19,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, is_float, op_of, varying_tensors
 from trtq.graph.operators import LAYER_OPS
 from trtq.graph.signature import Shape
+from trtq.plan.epsilons import guarded_nodes
 
 _COARSE = 16.0  # beyond it FP16 is off by more than 0.01, as an angle or as a position
 _THIN = 4  # terms in each sum: an outer product, or an affine map of coordinates
@@ -57,7 +58,8 @@ def exact_nodes(
             found[each.name] = reason
             if not (node.op == "Log" and op_of(each) in _PROBABILITIES):
                 stack += [t.inputs[0] for t in each.inputs if t.inputs and is_float(t)]
-    return dict.fromkeys(carriers, "it carries an index or a position") | found
+    positions = dict.fromkeys(carriers, "it carries an index or a position")
+    return guarded_nodes(graph) | positions | found
 
 
 def _exact_inputs(

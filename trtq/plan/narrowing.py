@@ -21,6 +21,7 @@ from trtq.graph.convert import is_large
 from trtq.graph.ir import Graph, is_opaque, op_of
 from trtq.graph.operators import LAYER_OPS, MOVES, READ_ONLY_SHAPE
 from trtq.graph.parser_faults import faults_in_fp16
+from trtq.plan.epsilons import guarded_nodes
 
 
 def choose_fp16_nodes(
@@ -37,7 +38,8 @@ def choose_fp16_nodes(
         for node in graph.nodes
         for fault in faults_in_fp16(node)
     }
-    fp16, fp32 = set(), _with_their_transposes(graph, {**faults, **harmed})
+    guarded = guarded_nodes(graph)  # which a stored plan may lack
+    fp16, fp32 = set(), _with_their_transposes(graph, {**guarded, **faults, **harmed})
     narrowed: set[str] = set()
     after_a_weight: set[str] = set()
     for node in graph.nodes:

@@ -93,6 +93,8 @@ def _range_problem(
     op = op_of(node)
     if op in ops.ACCUMULATING:
         return "accumulates along an axis"
+    if op.startswith("Scatter") and node.attrs.get("reduction", "none") != "none":
+        return "gathers any number of values in one place"
     for slot, tensor in enumerate((*node.inputs, *node.outputs)):
         peak = peaks.get(tensor.name, 0.0)
         if op == "Clip" and is_constant(tensor) and peak > FP16_MAX:
