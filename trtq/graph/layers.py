@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtq.graph.body_work import macs_in_bodies
 from trtq.graph.constants import along, derive, is_constant
 from trtq.graph.ir import Graph, given, op_of
 from trtq.graph.operators import LAYER_OPS
 from trtq.graph.signature import Array, Shape
+from trtq.graph.windows import transposed_windows
 from trtq.graph.work import count_macs, does_work
 
 _FEWEST_CHANNELS = 4
@@ -126,17 +128,10 @@ def weighted(node: gs.Node) -> Weighted | None:
 
 
 def upsampling_factor(layer: Weighted) -> int | None:
-    """Of a 2-D ConvTranspose that only spreads each pixel over a square of its own."""
-    attrs, kernel = layer.node.attrs, list(layer.weight.shape[2:])
-    if layer.node.op != "ConvTranspose" or layer.groups > 1 or len(kernel) != 2:
-        return None
-    is_square = kernel[0] == kernel[1] and list(attrs.get("strides", (1, 1))) == kernel
-    is_padded = any(attrs.get("pads", ())) or any(attrs.get("output_padding", ()))
-    is_dilated = any(step != 1 for step in attrs.get("dilations", ()))
-    bias = given(layer.node, 2)
-    if not is_square or is_padded or is_dilated or "output_shape" in attrs:
-        return None
-    return int(kernel[0]) if bias is None or is_constant(bias) else None
+    """How many outputs a ConvTranspose makes of each input, if its padding is known. It can then be
+    written as a Conv with so many times the channels."""
+    windows = transposed_windows(layer.node) if layer.node.op == "ConvTranspose" else None
+    return None if windows is None else math.prod(window.stride for window in windows)
 
 
 def multiply(graph: Graph, node: gs.Node, slot: int, factor: Array) -> None:
@@ -154,6 +149,7 @@ def scale_outputs(graph: Graph, layer: Weighted, vector: Array) -> None:
 
 
 def layer_macs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """`count_macs` of each layer, Einsum and recurrent layer that has a count."""
+    """`count_macs` of each layer, Einsum and recurrent layer that has a count, in bodies too."""
     counts = {node.name: count_macs(node, shapes) for node in graph.nodes if does_work(node)}
-    return {name: count for name, count in counts.items() if count is not None}
+    known = {name: count for name, count in counts.items() if count is not None}
+    return known | macs_in_bodies(graph, shapes)

@@ -15,6 +15,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import op_of
 from trtq.graph.layers import Weighted, weighted
 from trtq.graph.operators import LAYER_OPS
+from trtq.graph.windows import kernel_of
 from trtq.plan.plan import Decision
 from trtq.targets.formats import FP8, INT8, Format, QuantSpec
 
@@ -22,29 +23,30 @@ MOST_FP8_TAPS = 32
 
 
 def can_be_quantized(node: gs.Node, format: Format = INT8) -> bool:
-    """To `format`, or to the one that stands in for it."""
+    """To `format`, or to the one that stands in for it. A computed kernel is an activation."""
     if op_of(node) not in LAYER_OPS:
         return False
     operands = node.inputs[:2]
-    is_product = not node.op.startswith("Conv") and not any(map(is_constant, operands))
+    is_product = not any(map(is_constant, operands))
     is_float = weighted(node) or (is_product and all(t.dtype == np.float32 for t in operands))
     return bool(is_float) and (format is FP8 or why_not(node, format) is None)
 
 
 def why_not(node: gs.Node, format: Format) -> str | None:
     """Why a layer that INT8 could take has no kernel in `format`."""
-    layer = weighted(node)
     if format is FP8:
-        return _against_fp8(layer) if layer and layer.is_convolution else None
-    return _against_blocks(layer, format) if format.is_for_weights_alone else None
+        return _against_fp8(node) if node.op.startswith("Conv") else None
+    return _against_blocks(weighted(node), format) if format.is_for_weights_alone else None
 
 
-def _against_fp8(convolution: Weighted) -> str | None:
-    if convolution.node.op == "ConvTranspose":
+def _against_fp8(convolution: gs.Node) -> str | None:
+    if convolution.op == "ConvTranspose":
         return "FP8 has no ConvTranspose"
-    if math.prod(convolution.weight.shape[2:]) > MOST_FP8_TAPS:
+    kernel = kernel_of(convolution)
+    if kernel is None or math.prod(kernel) > MOST_FP8_TAPS:
         return f"FP8 takes kernels of up to {MOST_FP8_TAPS} taps"
-    return "FP8 has no fast grouped convolution" if convolution.groups > 1 else None
+    is_grouped = convolution.attrs.get("group", 1) > 1
+    return "FP8 has no fast grouped convolution" if is_grouped else None
 
 
 def _against_blocks(layer: Weighted | None, format: Format) -> str | None:

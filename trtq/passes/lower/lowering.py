@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from trtq.graph.branches import is_lifted
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
 from trtq.graph.opset import raise_opset
+from trtq.graph.types import infer_types
 from trtq.passes.lower.bias_rounding import offset_bias_rounding
 from trtq.passes.lower.branches import fit_to_branches
 from trtq.passes.lower.flatten_rows import flatten_rows
@@ -17,7 +19,7 @@ from trtq.passes.lower.qdq import insert_pairs, narrow_weights
 from trtq.passes.lower.qdq_to_dq import fold_weight_quantizers
 from trtq.passes.lower.upsampling import rewrite_upsampling
 from trtq.passes.normalize.clamps import leave_clips_to_clamps
-from trtq.passes.normalize.lift_branches import share_equal_weights
+from trtq.passes.normalize.lift_branches import lift_branches, share_equal_weights
 from trtq.plan.edits import change_codes, scale_inputs, shift_outputs
 from trtq.plan.plan import Pair, TargetPlan
 from trtq.plan.shifts import apply_shifts
@@ -37,11 +39,12 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
         convert_to_fp16(graph, plan.fp16, {(pair.node, pair.slot) for pair in weights})
     if not plan.target.has_int8_convtranspose:
         weights = rewrite_upsampling(graph, weights)
+        rewrite_upsampling(graph, plan.activation_pairs)  # a computed kernel keeps its one scale
     if not plan.target.takes_quantized_constants:
         narrow_weights(graph, [pair for pair in weights if pair.node in plan.fp16])
     flatten_rows(graph, weights)
     pairs = (*plan.activation_pairs, *weights)
-    graph = raise_opset(graph, max((pair.spec.format.lowest_opset for pair in pairs), default=0))
+    graph = _at_opset(graph, max((pair.spec.format.lowest_opset for pair in pairs), default=0))
     insert_pairs(graph, pairs, plan.fp16)
     leave_clips_to_clamps(graph)
     if plan.target.takes_quantized_constants:
@@ -50,3 +53,12 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
     fit_to_branches(graph, plan.target)
     shield_from_defaults(graph)
     return fit_to_parser(nested(graph), plan.target)
+
+
+def _at_opset(graph: Graph, opset: int) -> Graph:
+    """Converting puts lifted branches back in their bodies, where no pair could reach them."""
+    lifted = {node.name for node in graph.nodes if is_lifted(node)}
+    raised = raise_opset(graph, opset)
+    if lift_branches(raised, lambda node: node.name in lifted):
+        infer_types(raised)
+    return raised

@@ -11,6 +11,7 @@ from trtq.graph.ir import Graph
 from trtq.graph.protos import onnx_type
 from trtq.graph.writer import Writer
 
+TO_THE_END = np.iinfo(np.int32).max  # of a Slice; TensorRT 8 has no larger integer
 _FIRST_WITH_AXES_INPUT = 18  # ReduceSum has had it since 13
 
 

@@ -14,12 +14,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 from trtq.graph.ir import given
 from trtq.graph.parser_faults import literal
-from trtq.passes.lower.rewriter import Rewriter
+from trtq.graph.windows import kernel_of, transposed_windows
+from trtq.passes.lower.rewriter import TO_THE_END, Rewriter
 from trtq.passes.lower.write_out_norms import NORMS, write_out_norm
 from trtq.targets.faults import Fault
 
 Workaround = Callable[[Rewriter], bool]
-_END = np.iinfo(np.int32).max  # of a slice; TensorRT 8 has no larger integer
 
 
 def _setting(**attrs: Any) -> Workaround:
@@ -59,13 +59,8 @@ def _move_factors_out(write: Rewriter) -> bool:
     return True
 
 
-def _kernel_of(write: Rewriter) -> list[int] | None:
-    kernel = write.node.attrs.get("kernel_shape") or list(write.node.inputs[1].shape or ())[2:]
-    return kernel if kernel and all(isinstance(size, int) for size in kernel) else None
-
-
 def _write_kernel_shape(write: Rewriter) -> bool:
-    kernel = _kernel_of(write)
+    kernel = kernel_of(write.node)
     return kernel is not None and _setting(kernel_shape=kernel)(write)
 
 
@@ -75,28 +70,12 @@ def _drop_empty_input(write: Rewriter) -> bool:
 
 
 def _write_pads(write: Rewriter) -> bool:
-    """A ConvTranspose's full result is `stride * (size - 1) + reach + output_padding` long, and
-    its pads are what is cut off that."""
-    attrs, kernel = write.node.attrs, _kernel_of(write)
-    if kernel is None:
+    windows = transposed_windows(write.node)
+    if windows is None:
         return False
-    rank, mode = len(kernel), attrs.get("auto_pad", "NOTSET")
-    strides, dilations = (np.array(attrs.get(key, [1] * rank)) for key in ("strides", "dilations"))
-    extra = np.array(attrs.get("output_padding", [0] * rank))
-    reach = (np.array(kernel) - 1) * dilations + 1
-    if "output_shape" in attrs:
-        sizes = list(write.node.inputs[0].shape or ())[2:]
-        if not sizes or not all(isinstance(size, int) for size in sizes):
-            return False
-        cut = strides * (np.array(sizes) - 1) + reach + extra - attrs["output_shape"][-rank:]
-        extra = extra + np.maximum(-cut, 0)
-    else:
-        cut = np.zeros(rank, int) if mode == "VALID" else reach + extra - strides
-    cut = np.maximum(cut, 0)
-    start = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
-    pads = np.concatenate([start, cut - start]).tolist()
-    explicit = _setting(auto_pad=None, output_shape=None, pads=pads, output_padding=extra.tolist())
-    return explicit(write)
+    pads = [window.pads[end] for end in (0, 1) for window in windows]
+    extra = [window.output_padding for window in windows]
+    return _setting(auto_pad=None, output_shape=None, pads=pads, output_padding=extra)(write)
 
 
 def _move_bias_out(write: Rewriter) -> bool:
@@ -116,7 +95,7 @@ def _select_triangle(write: Rewriter) -> bool:
     node, data = write.node, write.node.inputs[0]
     if data.dtype is None:
         return False
-    matrix = write("Slice", write("Shape", data), write.ints(-2), write.ints(_END))
+    matrix = write("Slice", write("Shape", data), write.ints(-2), write.ints(TO_THE_END))
     ones = write("Expand", 1.0, matrix)
     triangle = write("Trilu", ones, *node.inputs[1:], upper=node.attrs.get("upper", 1))
     write.become("Where", write("Greater", triangle, 0.0), data, np.zeros((), data.dtype))
@@ -147,7 +126,7 @@ def _drop_empty_reduction(write: Rewriter) -> bool:
 
 def _slice_the_shape(write: Rewriter) -> bool:
     attrs, shape = write.node.attrs, write("Shape", write.node.inputs[0])
-    start, end = attrs.get("start", 0), attrs.get("end", _END)
+    start, end = attrs.get("start", 0), attrs.get("end", TO_THE_END)
     write.become("Slice", shape, write.ints(start), write.ints(end))
     return True
 
@@ -191,7 +170,7 @@ def _crop_by_slicing(write: Rewriter) -> bool:
     if pads is None or given(node, 3) is not None:
         return False
     starts, ends = np.minimum(pads, 0).reshape(2, -1)
-    cropped = write("Slice", node.inputs[0], -starts, np.where(ends < 0, ends, _END))
+    cropped = write("Slice", node.inputs[0], -starts, np.where(ends < 0, ends, TO_THE_END))
     node.inputs = [cropped, write.tensor(np.maximum(pads, 0)), *node.inputs[2:]]
     return True
 
