@@ -33,7 +33,8 @@ class Example(NamedTuple):
         rng, feed = np.random.default_rng(1), {}
         for value in self.model().graph.input:
             kind = value.type.tensor_type
-            values = rng.uniform(-1, 1, [dim.dim_value for dim in kind.shape.dim])
+            ends = (0, 256) if kind.elem_type == onnx.TensorProto.UINT8 else (-1, 1)
+            values = rng.uniform(*ends, [dim.dim_value for dim in kind.shape.dim])
             feed[value.name] = values.astype(onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
         return feed
 
@@ -67,6 +68,24 @@ def computed(target, nodes, result="float[?,?]", opset=17, axis=(1,)):
     )
 
 
+def on_bytes(nodes, result="float[?,?]", **constants):
+    return example("rtx", "uint8[4,6]", result, nodes, **constants)
+
+
+def branches(target, condition, first, second, **constants):
+    nodes = f"""{condition} r = If(c) <then_branch = a () => (float[] p) {{ {first} }},
+        else_branch = b () => (float[] q) {{ {second} }}> y = Flatten<axis=0>(r)"""
+    return on_rows(target, nodes, **constants)
+
+
+def tiled(nodes, **constants):
+    return on_rows("10.3", f"rows = Shape<end=1>(x) {nodes} y = Tile(x, counts)", **constants)
+
+
+IS_WIDE = "s = Shape(x) n = Gather(s, one) c = Greater(n, one)"
+IS_BRIGHT = "m = ReduceSum<keepdims=0>(x) c = Greater(m, half)"
+HOT = "v = Concat<axis=0>(one, rows) hot = OneHot(axis, two, v) counts = Reshape(hot, flat)"
+CEIL = "kernel_shape=[2,2], strides=[3,2], pads=[0,0,0,0], ceil_mode=1"
 IMAGE, ANY_4D = "float[1,2,5,5]", "float[?,?,?,?]"
 STATE = ', "", "", h'
 INFINITY = "s = Shape(x) m = ConstantOfShape<value=float[1] {-inf}>(s)"
@@ -181,7 +200,7 @@ REWRITTEN = [
     (Fault.POW_TYPES, in_fp16("y = Pow(x, n)", n=np.float32(2))),
     (Fault.EINSUM_CAPITALS, on_rows("10.3", 'y = Einsum<equation="aA,AB->Ba">(x, w)', w=(6, 3))),
     (Fault.RECURRENT_LAYOUT, recurrent("GRU", 3, "float", STATE, ", layout=1", h=(3, 1, 4))),
-    (Fault.EXTRA_OUTPUTS, example("10.3", IMAGE, ANY_4D, "y, i = MaxPool<kernel_shape=[2,2]>(x)")),
+    (Fault.POOL_INDICES, example("rtx", IMAGE, ANY_4D, "y, i = MaxPool<kernel_shape=[2,2]>(x)")),
     (
         Fault.EXTRA_OUTPUTS,
         on_rows("10.3", "n, m, d = LayerNormalization(x, g) s = Add(n, m) y = Mul(s, d)", g=(6,)),
@@ -191,6 +210,65 @@ REWRITTEN = [
     (Fault.COMPUTED_SLICE_AXES, computed("10.1", "y = Slice(x, i, j, a)")),
     (Fault.COMPUTED_CUMSUM_AXIS, computed("10.3", "y = CumSum(x, a)", axis=1)),
     (Fault.COMPUTED_K, computed("8.5", "y, n = TopK(x, a)")),
+    (
+        Fault.COMPUTED_FROM_INPUTS,
+        on_rows("rtx", "s = Shape(x) n = Size(s) a = Range(i, n, i) y = ReduceSum(x, a)", i=1),
+    ),
+    (
+        Fault.COMPUTED_FRAMES,
+        example("10.7", "float[1,32,1]", ANY_4D, "s = Abs(n) y = STFT(x, s, w)", n=4, w=(8,)),
+    ),
+    (Fault.PAD_NEGATIVE, on_rows("10.3", "y = Pad(x, p)", p=[-5, 0, 3, 0])),
+    (Fault.POOL_CEIL, example("rtx", "float[1,2,6,5]", ANY_4D, f"y = MaxPool<{CEIL}>(x)", 22)),
+    (Fault.POOL_CEIL, example("8.6", "float[1,2,6,5]", ANY_4D, f"y = AveragePool<{CEIL}>(x)")),
+    (
+        Fault.VECTOR_PRODUCT,
+        example("rtx", "float[6]", "float[2,3]", "y = MatMul(x, w)", w=(2, 6, 3)),
+    ),
+    (
+        Fault.SCAN_STATE,
+        on_rows(
+            "rtx",
+            "y = Scan<num_scan_inputs=1, body = b (float[6] r) => (float[6] o) { o = Abs(r) }>(x)",
+        ),
+    ),
+    (Fault.VECTOR_RANKING, example("rtx", "float[6]", "int64[1]", "y = ArgMax(x)")),
+    (Fault.FLOAT_REMAINDER, on_rows("rtx", "y = Mod(x, m)", opset=28, m=(4, 6))),
+    (
+        Fault.GEMM_RANK,
+        example(
+            "rtx",
+            "float[2,6,4]",
+            "float[2,4,3]",
+            "y = Gemm<transA=1, transB=1, alpha=0.5, beta=2.0>(x, w, b)",
+            29,
+            w=(3, 6),
+            b=(3,),
+        ),
+    ),
+    (
+        Fault.RANDOM_TYPE,
+        on_rows("rtx", "y = RandomUniformLike<dtype=11, low=2.0, high=2.0>(x)", "double[4,6]"),
+    ),
+    (Fault.BYTE_TYPES, on_bytes("t = Transpose(x) y = Cast<to=1>(t)")),
+    (Fault.BYTE_TYPES, on_bytes("y = Mul(x, x)", "uint8[4,6]")),
+    (Fault.BYTE_TYPES, on_bytes("y = Sub(n, x)", "uint8[4,6]", n=np.uint8(7))),
+    (Fault.BYTE_TYPES, on_bytes("y = Div(x, n)", "uint8[4,6]", n=np.uint8(7))),
+    (
+        Fault.BYTE_TYPES,
+        on_rows("rtx", "g = Less(x, z) b = Cast<to=2>(g) y = Cast<to=1>(b)", z=np.float32(0)),
+    ),
+    (
+        Fault.BYTE_TYPES,
+        on_rows("rtx", "g = Less(x, z) y = ReduceMax(g)", "bool[1,1]", 20, z=np.float32(0)),
+    ),
+    (Fault.SIZE_OPERATOR, tiled(HOT, one=[1], axis=[-2], two=2, flat=[-1])),
+    (Fault.SIZE_OPERATOR, tiled("counts = ScatterND(ones, at, rows)", ones=[1, 1], at=[[-1]])),
+    (Fault.IF_SIZES, branches("10.3", IS_WIDE, "p = Transpose(x)", "q = Neg(x)", one=1)),
+    (
+        Fault.IF_SIZES,
+        branches("8.6", IS_WIDE, "p = Neg(x)", "q = Unsqueeze(x, z)", one=1, z=[0]),
+    ),
 ]
 
 INTEGERS = "n = Cast<to=6>(x)"
@@ -219,7 +297,21 @@ REFUSED = {
     ),
     Fault.PAD_WRAP: on_rows("8.6", 'y = Pad<mode="wrap">(x, p)', opset=19, p=[1, 1, 1, 1]),
     Fault.POOL_DILATIONS: example(
-        "10.3", IMAGE, ANY_4D, "y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)"
+        "rtx", IMAGE, ANY_4D, "y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)"
+    ),
+    Fault.NORM_ORDER: example("rtx", IMAGE, ANY_4D, "y = LpPool<kernel_shape=[2,2], p=3>(x)"),
+    Fault.TRAINING_MODE: on_rows("rtx", "y = Dropout(x, r, on)", r=np.float32(0.5), on=True),
+    Fault.CACHE_LAYOUT: example(
+        "rtx", "float[1,4,6]", "float[1,4,6]", "y = TensorScatter(x, u)", 24, u=(1, 2, 6)
+    ),
+    Fault.FLOAT_SIZE_INPUT: example(
+        "rtx", "float[2]", "float[?,?]", 's = Abs(x) y = Resize(w, "", s)', w=(4, 6)
+    ),
+    Fault.IF_SIZES: branches(
+        "8.6", IS_BRIGHT, "p = Transpose(x)", "q = Neg(x)", half=np.float32(0.5)
+    ),
+    Fault.IF_RANKS: branches(
+        "10.3", IS_BRIGHT, "p = Neg(x)", "q = Unsqueeze(x, z)", half=np.float32(0.5), z=[0]
     ),
     Fault.INPUT_FORGET: recurrent("LSTM", 4, "float", attrs=", input_forget=1"),
     Fault.LOOP_LENGTH: on_rows("10.3", LOOP, "float[?,4,6]", c=True, two=2),

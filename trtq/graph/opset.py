@@ -6,6 +6,7 @@ ONNX's converter cannot go down: it has no way for Split, nor for later operator
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -19,10 +20,11 @@ from onnx import defs, helper, numpy_helper
 from trtq.errors import InputError
 from trtq.graph import protos
 from trtq.graph.convert import declare_as_inputs, from_proto, to_proto
-from trtq.graph.ir import Graph, bodies
+from trtq.graph.ir import Graph, bodies, is_custom, op_of
 from trtq.graph.quantizers import Quantizer, is_dq
 
 WORKING_OPSET = 19  # the first whose Q/DQ take FP16 scales
+_FIRST_WITH_PLAIN_SCAN = 9
 _SHELTER = "trtq.sheltered"
 _PLAIN_REDUCTIONS = ("ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")  # x over no axis is x
 _RENAMED_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # GridSample, from opset 20
@@ -32,6 +34,12 @@ def raise_opset(graph: Graph, opset: int) -> Graph:
     """`graph` at `opset` or later. The result may share tensors with it."""
     if graph.opset >= opset:
         return graph
+    for node in graph.nodes if graph.opset < _FIRST_WITH_PLAIN_SCAN else ():
+        if op_of(node) == "Scan":
+            raise InputError(
+                f"node {node.name!r} is a Scan of opset {graph.opset}, whose batch axis ONNX's "
+                f"converter loses. Export the model at opset {_FIRST_WITH_PLAIN_SCAN} or later."
+            )
     model, weights = to_proto(graph)
     declare_as_inputs(model, weights)
     with _unknown_operators_sheltered(model, graph.opset) as converted:
@@ -130,6 +138,8 @@ def lower_opset(graph: Graph, opset: int) -> Graph:
     """`graph` at `opset`, which is 17 or later. Newer operators become their definitions."""
     if graph.opset <= opset:
         return graph
+    for each in graph.nodes:
+        _require_known_types(each, graph.opset, opset)
     model, weights = to_proto(graph)
     declare_as_inputs(model, weights)
     while _expand(model, graph, lambda op: not defs.has(op, opset), opset):
@@ -145,15 +155,37 @@ def lower_opset(graph: Graph, opset: int) -> Graph:
     return _reloaded(model, weights, graph, opset)
 
 
+def _require_known_types(node: gs.Node, newer: int, opset: int) -> None:
+    if is_custom(node) or not (defs.has(node.op, opset) and defs.has(node.op, newer)):
+        return
+    added = _added_types(node.op, newer, opset)
+    for formal, tensors in zip(added, (node.inputs, node.outputs), strict=True):
+        for names, tensor in zip(formal, tensors, strict=False):
+            if tensor.dtype is not None and _type_name(tensor.dtype) in names:
+                what = f"its form for {np.dtype(tensor.dtype).name}"
+                raise _too_new(helper.make_node(node.op, [], [], node.name), what, opset)
+
+
+@functools.cache
+def _added_types(op: str, newer: int, opset: int) -> list[list[set[str]]]:
+    """For each input, and then for each output: the types that only the `newer` operator has."""
+    old, new = (defs.get_schema(op, version) for version in (opset, newer))
+    return [
+        [set(after.types) - set(before.types) for before, after in zip(*each, strict=False)]
+        for each in ((old.inputs, new.inputs), (old.outputs, new.outputs))
+    ]
+
+
+def _type_name(dtype: Any) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(protos.onnx_type(dtype)).lower()})"
+
+
 def needs_its_opset(graph: Graph, lower: int) -> bool:
     """Whether it holds tensors of a type that Q/DQ do not take at the opset `lower`."""
     constraints = defs.get_schema("DequantizeLinear", lower).type_constraints
     taken = {name for each in constraints for name in each.allowed_type_strs}
-    for node in filter(is_dq, graph.nodes):
-        code = protos.onnx_type(Quantizer(node).code_type)
-        if f"tensor({onnx.TensorProto.DataType.Name(code).lower()})" not in taken:
-            return True
-    return False
+    codes = (Quantizer(node).code_type for node in filter(is_dq, graph.nodes))
+    return any(_type_name(each) not in taken for each in codes)
 
 
 def expand_operators(graph: Graph, known: Collection[str]) -> Graph:
@@ -267,11 +299,13 @@ def _definition(
         step.name = graph.fresh(f"{node.name}/{step.op_type}")
         step.input[:] = [names[name] for name in step.input]
         step.output[:] = [names[name] for name in step.output]
-        for attribute in step.attribute:
-            if attribute.ref_attr_name:
-                name = attribute.name
-                attribute.CopyFrom(values[attribute.ref_attr_name])
+        for attribute in [each for each in step.attribute if each.ref_attr_name]:
+            name, value = attribute.name, values[attribute.ref_attr_name]
+            if value.type:
+                attribute.CopyFrom(value)
                 attribute.name = name
+            else:  # it was omitted and has no default, so the step omits it too
+                step.attribute.remove(attribute)
     return list(function.node)
 
 
@@ -298,6 +332,8 @@ def _restate(
     if node.op_type == "GridSample" and opset < 20:
         mode = values.get("mode", b"linear").decode()
         _set(node, mode=_RENAMED_MODES.get(mode, mode))
+    if node.op_type == "MeanVarianceNormalization":  # whose older definition fails on the default
+        _set(node, axes=values.get("axes", [0, 2, 3]))
     for name, value in values.items():
         if name not in old.attributes and name in new.attributes:
             default = new.attributes[name].default_value

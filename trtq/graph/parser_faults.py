@@ -1,4 +1,4 @@
-"""Which of the faults in `releases/faults.py` a node meets, in whatever release has them."""
+"""Which of the faults in `targets/faults.py` a node meets, in whatever release has them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,20 @@ import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
 from trtq.graph.constants import is_constant
-from trtq.graph.ir import given, is_real, made_by, op_of, producer
-from trtq.graph.operators import MOVES
+from trtq.graph.ir import given, is_custom, is_opaque, is_real, made_by, op_of, producer
+from trtq.graph.operators import MOVES, READ_ONLY_SHAPE, is_integer_operator
 from trtq.graph.signature import Array
+from trtq.graph.sizes import decides_a_shape
+from trtq.graph.windows import pads_for_floor_mode
 from trtq.targets.faults import Fault
 
 RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 _SEQUENCE_LENGTHS, _INITIAL_STATE, _INITIAL_CELL = 4, 5, 6  # their inputs
 _LARGEST_K = 3840
+_OTHER_REFUSED_BYTES: dict[str, list[Any]] = {
+    **{op: [np.int8] for op in ("Clip", "Mod")},
+    **{op: [np.bool_] for op in ("ReduceMax", "ReduceMin")},
+}
 _Found = Iterator[Fault]
 
 
@@ -26,6 +32,8 @@ def faults_of(node: gs.Node, opset: int) -> list[Fault]:
     op = op_of(node)
     finder = _reduction if op.startswith("Reduce") else _FINDERS.get(op)
     found = list(finder(node)) if finder else []
+    if refused_bytes(node) is not None:
+        found.append(Fault.BYTE_TYPES)
     if op == "GroupNormalization" and opset >= 21:
         found.append(Fault.GROUP_NORM_SCALES)
     if node.inputs and _has_type(node.inputs[0], np.float16):
@@ -62,6 +70,30 @@ def faults_in_fp16(node: gs.Node) -> _Found:
             yield Fault.FP16_SEQUENCE_LENGTHS
 
 
+def refused_bytes(node: gs.Node) -> np.dtype[Any] | None:
+    """The one-byte type of data that `node` has, and that TensorRT does not take for it."""
+    op = op_of(node)
+    is_quantizing = op.endswith("uantizeLinear") or is_integer_operator(op)
+    if is_custom(node) or is_quantizing or op in ("Constant", *READ_ONLY_SHAPE):
+        return None
+    tensors = list(node.outputs) if is_opaque(node) else [*node.inputs[:2], *node.outputs]
+    if op in ("Cast", "CastLike"):  # which may make a graph's output
+        tensors = [tensor for tensor in node.outputs if tensor.outputs]
+    for dtype in np.uint8, *_OTHER_REFUSED_BYTES.get(op, ()):
+        if any(t.name and _has_type(t, dtype) and not _are_codes(t) for t in tensors):
+            return np.dtype(dtype)
+    return None
+
+
+def _are_codes(tensor: gs.Tensor) -> bool:
+    """The rules for quantization speak of those."""
+    while made_by(tensor) in MOVES | {"Cast", "Clip", "MaxPool", "Concat", "Resize"}:
+        tensor = producer(tensor).inputs[0]
+    return made_by(tensor).split(".")[-1] == "QuantizeLinear" or is_integer_operator(
+        made_by(tensor)
+    )
+
+
 def literal(node: gs.Node, slot: int) -> Array | None:
     """An input's values, if the parser knows them: it computes nothing from constants."""
     tensor = given(node, slot)
@@ -81,6 +113,22 @@ def _is_literal(tensor: gs.Tensor) -> bool:
 
 def _is_computed(node: gs.Node, slot: int) -> bool:
     return given(node, slot) is not None and not _is_literal(node.inputs[slot])
+
+
+def _needing_constants(node: gs.Node, fault: Fault) -> _Found:
+    """For all inputs but the first. TensorRT-RTX folds what follows from constants."""
+    stack = [node.inputs[slot] for slot in range(1, len(node.inputs)) if _is_computed(node, slot)]
+    if stack:
+        yield fault
+    seen = set()
+    while stack:
+        tensor = stack.pop()
+        if tensor.name and not is_constant(tensor) and tensor.name not in seen:
+            seen.add(tensor.name)
+            if not tensor.inputs:
+                yield Fault.COMPUTED_FROM_INPUTS
+                return
+            stack += producer(tensor).inputs
 
 
 def _has_type(tensor: gs.Tensor, dtype: Any) -> bool:
@@ -128,24 +176,38 @@ def _product(node: gs.Node) -> _Found:
     yield from _with_a_bias(node)
     if _is_integer(node.inputs[0]):
         yield Fault.INTEGER_PRODUCT
+    left, right = map(_rank, node.inputs[:2])
+    if node.op == "Gemm" and left not in (2, None):
+        yield Fault.GEMM_RANK
+    if node.op == "MatMul" and left == 1 and (right or 0) > 2:
+        yield Fault.VECTOR_PRODUCT
 
 
 def _pool(node: gs.Node) -> _Found:
     yield from _padded(node)
-    yield from _one_output(node)
+    if len(node.outputs) > 1:
+        yield Fault.POOL_INDICES
     if any(step != 1 for step in node.attrs.get("dilations", ())):
         yield Fault.POOL_DILATIONS
+    if pads_for_floor_mode(node) is not None:
+        yield Fault.POOL_CEIL
+    yield from _norm_order(node)
 
 
-def _one_output(node: gs.Node) -> _Found:
-    if len(node.outputs) > 1:
-        yield Fault.EXTRA_OUTPUTS
+def _norm_order(node: gs.Node) -> _Found:
+    if node.attrs.get("p", 2) not in (1, 2):
+        yield Fault.NORM_ORDER
+
+
+def _dropout(node: gs.Node) -> _Found:
+    if _is_computed(node, 2) or np.any(literal(node, 2)):
+        yield Fault.TRAINING_MODE
 
 
 def _reduction(node: gs.Node) -> _Found:
     axes = literal(node, 1)
     if _is_computed(node, 1):
-        yield Fault.COMPUTED_REDUCE_AXES
+        yield from _needing_constants(node, Fault.COMPUTED_REDUCE_AXES)
     elif node.attrs.get("noop_with_empty_axes") and (axes is None or not axes.size):
         yield Fault.EMPTY_REDUCTION
     if node.op == "ReduceLogSumExp" and given(node, 1) is not None:
@@ -205,6 +267,8 @@ def _pow(node: gs.Node) -> _Found:
 def _ranking(node: gs.Node) -> _Found:
     if _is_integer(node.inputs[0]):
         yield Fault.INTEGER_RANKING
+    if node.op != "TopK" and _rank(node.inputs[0]) == 1:
+        yield Fault.VECTOR_RANKING
     if _is_computed(node, 1):
         yield Fault.COMPUTED_K
     k = literal(node, 1)
@@ -212,7 +276,18 @@ def _ranking(node: gs.Node) -> _Found:
         yield Fault.LARGE_K
 
 
+def _sizing(node: gs.Node) -> _Found:
+    if decides_a_shape(node.outputs[0]):
+        yield Fault.SIZE_OPERATOR
+
+
+def _tensor_scatter(node: gs.Node) -> _Found:
+    if _rank(node.inputs[0]) not in (4, None) or node.attrs.get("mode", "linear") != "linear":
+        yield Fault.CACHE_LAYOUT
+
+
 def _scatter_nd(node: gs.Node) -> _Found:
+    yield from _sizing(node)
     if "reduction" in node.attrs:
         is_plain = node.attrs["reduction"] == "none"
         yield Fault.SCATTER_ATTRIBUTE if is_plain else Fault.SCATTER_ND_REDUCTION
@@ -240,6 +315,11 @@ def _loop(node: gs.Node) -> _Found:
         yield Fault.LOOP_LENGTH
 
 
+def _scan(node: gs.Node) -> _Found:
+    if len(node.attrs["body"].g.input) == node.attrs["num_scan_inputs"]:
+        yield Fault.SCAN_STATE
+
+
 def _when(condition: Callable[[gs.Node], object], fault: Fault) -> Callable[[gs.Node], _Found]:
     return lambda node: iter([fault] if condition(node) else [])
 
@@ -252,25 +332,37 @@ _FINDERS: dict[str, Callable[[gs.Node], _Found]] = {
     **dict.fromkeys(("TopK", "ArgMax", "ArgMin"), _ranking),
     **dict.fromkeys(RECURRENT_OPS, _recurrent),
     **dict.fromkeys(
-        ("Squeeze", "Unsqueeze"), _when(lambda n: _is_computed(n, 1), Fault.COMPUTED_SQUEEZE_AXES)
+        ("Squeeze", "Unsqueeze"), lambda n: _needing_constants(n, Fault.COMPUTED_SQUEEZE_AXES)
     ),
+    **dict.fromkeys(
+        ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike"),
+        _when(lambda n: _has_type(n.outputs[0], np.float64), Fault.RANDOM_TYPE),
+    ),
+    "BatchNormalization": _when(lambda n: n.attrs.get("training_mode"), Fault.TRAINING_MODE),
     "Constant": _when(lambda n: {"value_int", "value_ints"} & {*n.attrs}, Fault.CONSTANT_INTEGERS),
     "CumSum": _when(lambda n: _is_computed(n, 1), Fault.COMPUTED_CUMSUM_AXIS),
+    "Dropout": _dropout,
     "Einsum": _when(lambda n: any(map(str.isupper, n.attrs["equation"])), Fault.EINSUM_CAPITALS),
     "GridSample": _when(
         lambda n: n.attrs.get("mode") in ("linear", "cubic"), Fault.GRID_SAMPLE_MODE
     ),
-    "LayerNormalization": _one_output,
+    "LayerNormalization": _when(lambda n: len(n.outputs) > 1, Fault.EXTRA_OUTPUTS),
     "Loop": _loop,
+    "LpNormalization": _norm_order,
+    "Mod": _when(lambda n: is_real(n.inputs[0]) and not n.attrs.get("fmod"), Fault.FLOAT_REMAINDER),
+    "OneHot": _sizing,
     "Pad": _pad,
     "Pow": _pow,
     "Resize": _resize,
     "RoiAlign": _when(lambda n: "sampling_ratio" not in n.attrs, Fault.ROI_ALIGN_RATIO),
+    "Scan": _scan,
     "ScatterElements": _when(
         lambda n: n.attrs.get("reduction", "none") != "none", Fault.SCATTER_ELEMENTS_REDUCTION
     ),
     "ScatterND": _scatter_nd,
     "Shape": _when(lambda n: n.attrs.get("start") or "end" in n.attrs, Fault.SHAPE_RANGE),
     "Slice": _slice,
+    "STFT": lambda n: _needing_constants(n, Fault.COMPUTED_FRAMES),
+    "TensorScatter": _tensor_scatter,
     "Trilu": _trilu,
 }

@@ -16,17 +16,18 @@ from trtq.graph.operators import LAYER_OPS
 from trtq.graph.signature import Shape, TensorSpec
 
 
-def infer_types(graph: Graph) -> None:
+def infer_types(graph: Graph, *, through_values: bool = False) -> None:
     """Set `dtype` and `shape` on every variable, to None where they cannot be known.
 
-    An output keeps its declared shape unless the graph contradicts it.
+    An output keeps its declared shape unless the graph contradicts it. `through_values` also
+    follows the sizes that are computed from a Shape.
     """
     model, weights = to_proto(graph)
     declare_as_inputs(model, weights)
     for value in model.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    specs = _inferred(model)
+    specs = _inferred(model, through_values)
     hints = {  # past a custom operator, only a layer's weight tells the type
         tensor.name: node.inputs[1].dtype
         for node in graph.nodes
@@ -39,7 +40,7 @@ def infer_types(graph: Graph) -> None:
             helper.make_tensor_value_info(name, protos.onnx_type(dtype), None)
             for name, dtype in hints.items()
         )
-        specs = _inferred(model)
+        specs = _inferred(model, through_values)
     for node in graph.nodes:
         for tensor in node.outputs:
             spec = specs.get(tensor.name)
@@ -66,9 +67,9 @@ def shapes_for_inputs(graph: Graph, inputs: Mapping[str, Shape]) -> dict[str, Sh
     return static_shapes(pinned)
 
 
-def _inferred(model: onnx.ModelProto) -> dict[str, TensorSpec | None]:
+def _inferred(model: onnx.ModelProto, through_values: bool) -> dict[str, TensorSpec | None]:
     with contextlib.suppress(onnx.shape_inference.InferenceError):
-        model = onnx.shape_inference.infer_shapes(model)
+        model = onnx.shape_inference.infer_shapes(model, data_prop=through_values)
     graphs = list(protos.all_graphs(model.graph))[::-1]  # so that no body hides an outer name
     return {v.name: protos.spec_of(v) for each in graphs for v in (*each.value_info, *each.output)}
 

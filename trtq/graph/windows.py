@@ -1,4 +1,4 @@
-"""How a ConvTranspose's kernel lies on each axis, however its attributes say that."""
+"""How the kernel of a ConvTranspose or a pool lies on each axis, however its attributes say so."""
 
 from __future__ import annotations
 
@@ -63,3 +63,24 @@ def _cut_by(window: Window, total: int, mode: str) -> Window:
     total = max(total, 0)
     start = total // 2 if mode == "SAME_UPPER" else total - total // 2
     return replace(window, pads=(start, total - start))
+
+
+def pads_for_floor_mode(pool: gs.Node) -> list[int] | None:
+    """For a pool whose `ceil_mode` would start a window in the padding, which is then left out:
+    the pads that give the same windows without that mode. None for any other."""
+    attrs, sizes = pool.attrs, list(pool.inputs[0].shape or ())[2:]
+    is_rounded_up = attrs.get("ceil_mode") and attrs.get("auto_pad", "NOTSET") == "NOTSET"
+    if not is_rounded_up or not sizes or not all(isinstance(size, int) for size in sizes):
+        return None
+    rank = len(sizes)
+    pads, leaves_one_out = list(attrs.get("pads", [0] * 2 * rank)), False
+    for axis, size in enumerate(sizes):
+        stride = attrs.get("strides", [1] * rank)[axis]
+        reach = (attrs["kernel_shape"][axis] - 1) * attrs.get("dilations", [1] * rank)[axis] + 1
+        room = size + pads[axis] + pads[rank + axis] - reach
+        missing = -room % stride
+        if missing and room + missing >= size + pads[axis]:
+            leaves_one_out = True
+        else:
+            pads[rank + axis] += missing
+    return pads if leaves_one_out else None

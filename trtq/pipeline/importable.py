@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from trtq.errors import InputError
+from trtq.graph.convert import nested
+from trtq.graph.ir import Graph
 from trtq.graph.protos import default_opset
 from trtq.options import QuantizeOptions
 from trtq.passes.checks.parser import Obstacle, find_obstacles
@@ -37,7 +39,12 @@ def lasting_obstacles(model: Model, target: Target) -> list[Obstacle]:
     own_opset = default_opset(model.source.skeleton) or 1
     if target.parses_opset(own_opset) and not find_obstacles(model.standard, target):
         return []
-    return find_obstacles(fit_to_parser(float_graph(for_target(model, target)), target), target)
+    return find_obstacles(float_graph_for_parser(model, target), target)
+
+
+def float_graph_for_parser(model: Model, target: Target) -> Graph:
+    """What the parser of `target` will get, but for Q/DQ and FP16."""
+    return fit_to_parser(nested(float_graph(for_target(model, target))), target)
 
 
 def _warn_of(obstacles: list[Obstacle]) -> None:

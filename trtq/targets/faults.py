@@ -2,8 +2,9 @@
 
 Each `source` is a function in github.com/onnx/onnx-tensorrt: an operator's importer, unless it says
 otherwise. A span ends at the last release before the fix, or at 10.10 where no later source was
-read. A span that holds TensorRT-RTX was seen on its parser. `graph/parser_faults.py` finds these in
-a model, and `lower/workarounds.py` avoids them.
+read. A span that holds TensorRT-RTX was seen on its parser. Where the network refuses and not the
+parser, the source is a report in github.com/NVIDIA/TensorRT, and the span ends at the last release
+reported. `graph/parser_faults.py` finds these in a model, and `lower/workarounds.py` avoids them.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from trtq.targets.releases import OLDEST, Span
 _ALL = Span(OLDEST)
 _ALL_AND_RTX = Span(OLDEST, rtx=True)
 _ALL_READ = Span(OLDEST, (10, 10))
+_ALL_READ_AND_RTX = Span(OLDEST, (10, 10), rtx=True)
+_RTX = Span(None, rtx=True)
 _8_5 = Span(OLDEST, OLDEST)
 _8 = Span(OLDEST, (8, 6))
 _SINCE_10 = Span((10, 0))
@@ -91,7 +94,28 @@ class Fault(FaultRecord, enum.Enum):
     POW_TYPES = Span((10, 0), (10, 14)), "needs one float type for base and exponent", "Pow"
     EINSUM_CAPITALS = _ALL_READ, "refuses capital letters in its equation", "Einsum"
     RECURRENT_LAYOUT = _ALL, "ignores layout=1", "LSTM, GRU and RNN"
-    EXTRA_OUTPUTS = _ALL_READ, "refuses more than one output", "MaxPool and LayerNormalization"
+    EXTRA_OUTPUTS = _ALL_READ, "refuses more than one output", "LayerNormalization"
+    POOL_INDICES = _ALL_READ_AND_RTX, "refuses its output of indices", "MaxPool"
+    POOL_CEIL = (
+        _ALL_READ_AND_RTX,
+        "keeps a last window that starts in the padding",
+        "getKernelParams",
+    )
+    SCAN_STATE = _ALL_READ_AND_RTX, "fails on it with no state", "Scan"
+
+    # In ranks and types.
+    GEMM_RANK = _ALL_READ_AND_RTX, "needs two matrices", "Gemm"
+    VECTOR_PRODUCT = _ALL_READ_AND_RTX, "drops the wrong axis of a vector times a batch", "MatMul"
+    VECTOR_RANKING = _ALL_READ_AND_RTX, "refuses data of rank 1", "argMinMaxHelper"
+    FLOAT_REMAINDER = _ALL_READ_AND_RTX, "refuses floats with fmod=0", "Mod"
+    RANDOM_TYPE = _ALL_READ_AND_RTX, "makes no random FLOAT64", "randomUniformHelper"
+    BYTE_TYPES = _ALL_READ_AND_RTX, "refuses its UINT8, INT8 or BOOL data", "notInvalidType"
+
+    # In what decides a shape.
+    SIZE_OPERATOR = Span(OLDEST, (10, 3)), "lets it decide no shape", "issues 3706 and 4506"
+    FLOAT_SIZE_INPUT = _RTX, "lets no float input's values decide its shape", "any sized operator"
+    IF_RANKS = _ALL_READ_AND_RTX, "needs its branches' results in one rank", "docs/operators.md"
+    IF_SIZES = Span(OLDEST, (10, 3)), "needs its branches' results in one shape", "issue 4558"
 
     # In inputs that it needs as constants.
     COMPUTED_REDUCE_AXES = _ALL_READ, "needs constant axes", "reduceHelper"
@@ -99,6 +123,12 @@ class Fault(FaultRecord, enum.Enum):
     COMPUTED_SLICE_AXES = Span(OLDEST, (10, 2)), "needs constant axes", "Slice"
     COMPUTED_CUMSUM_AXIS = Span(OLDEST, (10, 7)), "needs a constant axis", "CumSum"
     COMPUTED_K = _8_5, "needs a constant K", "TopK"
+    COMPUTED_FRAMES = Span((10, 5), (10, 10)), "needs a constant step, window and length", "STFT"
+    COMPUTED_FROM_INPUTS = (
+        _RTX,
+        "needs its axes or its frames to follow from constants alone",
+        "reductions, Squeeze, Unsqueeze and STFT",
+    )
 
     # In what it cannot do at all.
     LARGE_K = _ALL, "takes a K of up to 3840", "TopK, by docs/operators.md"
@@ -109,11 +139,14 @@ class Fault(FaultRecord, enum.Enum):
         "ignores or refuses its reduction",
         "ScatterElements",
     )
-    SCATTER_ND_REDUCTION = _ALL_READ, "ignores or refuses its reduction", "ScatterND"
-    RESIZE_COORDINATES = _ALL_READ, "lacks this coordinate_transformation_mode", "Resize"
+    SCATTER_ND_REDUCTION = _ALL_READ_AND_RTX, "ignores or refuses its reduction", "ScatterND"
+    RESIZE_COORDINATES = _ALL_READ_AND_RTX, "lacks this coordinate_transformation_mode", "Resize"
     RESIZE_ANTIALIAS = _ALL_AND_RTX, "lacks antialias and keep_aspect_ratio_policy", "Resize"
     PAD_WRAP = _8, "lacks the mode wrap", "Pad"
-    POOL_DILATIONS = _ALL_READ, "refuses dilations", "poolingHelper"
+    POOL_DILATIONS = _ALL_READ_AND_RTX, "refuses dilations", "poolingHelper"
+    NORM_ORDER = _ALL_READ_AND_RTX, "takes only p=1 and p=2", "LpPool and LpNormalization"
+    TRAINING_MODE = _ALL_READ_AND_RTX, "has no training mode", "BatchNormalization and Dropout"
+    CACHE_LAYOUT = _RTX, "takes only a linear cache of rank 4", "TensorScatter"
     INPUT_FORGET = _ALL_READ, "lacks input_forget", "LSTM"
     LOOP_LENGTH = _ALL, "cannot size its scan outputs with no trip count", "Loop"
 

@@ -37,13 +37,12 @@ _OPERATORS_SINCE: dict[Release, str] = {
     (11, 0): "Swish",
 }
 _NOT_ON_RTX = ("DeformConv", "NonZero", "RoiAlign")  # it has no importer, or asks for a plugin
-_ONLY_ON_RTX = ("CausalConvWithState", "LinearAttention")
 
 OPERATORS: dict[str, Span] = {
     op: Span(first, rtx=op not in _NOT_ON_RTX)
     for first, names in _OPERATORS_SINCE.items()
     for op in names.split()
-} | dict.fromkeys(_ONLY_ON_RTX, Span(None, rtx=True))
+}
 
 # By NumPy's names. FLOAT64 is narrowed to FP32, and before 10.0 so is INT64 to INT32.
 _TYPES_SINCE: dict[Release, str] = {

@@ -207,7 +207,10 @@ def test_a_comparison_names_each_format():
 
 
 @needs_rtx
-def test_the_compiler_runs_in_float_just_the_layers_that_are_warned_of():
+def test_the_compiler_runs_in_float_just_the_layers_that_are_warned_of(monkeypatch):
+    monkeypatch.setattr(  # so that the compiler gets the ConvTranspose itself
+        "trtq.passes.lower.lowering.rewrite_upsampling", lambda graph, pairs: pairs
+    )
     net = make.new_net()
     image, rows = net.input("image", (1, 32, 8, 8)), net.input("rows", (32, 128))
 

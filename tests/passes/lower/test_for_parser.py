@@ -85,7 +85,8 @@ def test_a_real_parser_takes_each_rewritten_model():
 def test_the_data_on_tensorrt_rtx_is_what_its_parser_says():
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     asked = standard | set(OPERATORS)
-    assert asked - set(refused_by_rtx(asked)) == RTX.operators | {"NonZero", "RoiAlign"}
+    need_a_plugin = {"NonZero", "RoiAlign", "CausalConvWithState", "LinearAttention"}
+    assert asked - set(refused_by_rtx(asked)) == RTX.operators | need_a_plugin
     refused = [each for each in REFUSED.values() if each.target == "rtx"]
     refused.append(on_rows("rtx", "y = NonZero(x)", "int64[2,?]"))
     for index, each in enumerate(refused):

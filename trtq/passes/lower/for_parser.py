@@ -12,10 +12,13 @@ import onnx_graphsurgeon as gs
 from trtq.errors import InputError
 from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph, is_custom
+from trtq.graph.known_values import known_values
 from trtq.graph.opset import expand_operators, lower_opset, needs_its_opset
 from trtq.graph.parser_faults import faults_of
 from trtq.graph.types import infer_types
 from trtq.passes.lower.rewriter import Rewriter
+from trtq.passes.lower.settle_conditions import settle_conditions
+from trtq.passes.lower.widen_bytes import widen_bytes
 from trtq.passes.lower.workarounds import WORKAROUNDS
 from trtq.passes.lower.write_out_norms import NORMS, write_out_norm
 from trtq.passes.normalize.fold_constants import fold_constants
@@ -46,7 +49,10 @@ def _work_around(graph: Graph, target: Target) -> int:
         infer_types(body)
         return _work_around(body, target)
 
-    total = rewrite_bodies(graph, in_body) + _fold_what_must_be_constant(graph, target)
+    total = settle_conditions(graph) + rewrite_bodies(graph, in_body)
+    if prepared := _fold_what_must_be_constant(graph, target) + widen_bytes(graph):
+        infer_types(graph)
+        total += prepared
     while changes := sum(_work_around_one(graph, node, target) for node in list(graph.nodes)):
         infer_types(graph.tidy())
         total += changes
@@ -73,6 +79,13 @@ def _fold_what_must_be_constant(graph: Graph, target: Target) -> int:
     if not before:
         return 0
     fold_constants(graph, feeding=needs_constants)
+    nodes = list(filter(needs_constants, graph.nodes))
+    known = known_values(graph, (t for node in nodes for t in node.inputs[1:] if t.inputs))
+    for node in nodes:
+        for slot, tensor in list(enumerate(node.inputs))[1:]:
+            if tensor.name in known:
+                node.inputs[slot] = graph.constant(tensor.name, known[tensor.name])
+    graph.tidy()
     return before - sum(map(needs_constants, graph.nodes))
 
 

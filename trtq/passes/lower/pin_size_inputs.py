@@ -10,9 +10,7 @@ from collections.abc import Sequence
 from trtq.graph.ir import Graph, is_real, op_of
 from trtq.graph.operators import READ_ONLY_SHAPE
 from trtq.graph.signature import Profile
-
-# The first input slot from which an operator's inputs are sizes.
-_SIZE_SLOTS = {"Resize": 2, "Reshape": 1, "Expand": 1, "Tile": 1, "Pad": 1, "ConstantOfShape": 0}
+from trtq.graph.sizes import sizes_of
 
 
 def with_pinned_sizes(graph: Graph, profiles: Sequence[Profile], candidates: Profile) -> Graph:
@@ -33,10 +31,9 @@ def with_pinned_sizes(graph: Graph, profiles: Sequence[Profile], candidates: Pro
 def _is_size(graph: Graph, name: str) -> bool:
     reached = {name}
     for node in graph.nodes:
-        slots = [slot for slot, tensor in enumerate(node.inputs) if tensor.name in reached]
-        if not slots or op_of(node) in READ_ONLY_SHAPE:
+        if op_of(node) in READ_ONLY_SHAPE or not any(t.name in reached for t in node.inputs):
             continue
-        if max(slots) >= _SIZE_SLOTS.get(op_of(node), len(node.inputs)):
+        if any(tensor.name in reached for tensor in sizes_of(node)):
             return True
         reached.update(tensor.name for tensor in node.outputs if not is_real(tensor))
     return False

@@ -5,17 +5,20 @@ A workaround returns whether it applied. What is left is for `check` to name.
 
 from __future__ import annotations
 
+import copy
 import string
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper, numpy_helper
 
 from trtq.graph.ir import given
 from trtq.graph.parser_faults import literal
-from trtq.graph.windows import kernel_of, transposed_windows
+from trtq.graph.windows import kernel_of, pads_for_floor_mode, transposed_windows
 from trtq.passes.lower.rewriter import TO_THE_END, Rewriter
+from trtq.passes.lower.size_operators import gather_sizes
 from trtq.passes.lower.write_out_norms import NORMS, write_out_norm
 from trtq.targets.faults import Fault
 
@@ -170,8 +173,13 @@ def _crop_by_slicing(write: Rewriter) -> bool:
     if pads is None or given(node, 3) is not None:
         return False
     starts, ends = np.minimum(pads, 0).reshape(2, -1)
-    cropped = write("Slice", node.inputs[0], -starts, np.where(ends < 0, ends, TO_THE_END))
-    node.inputs = [cropped, write.tensor(np.maximum(pads, 0)), *node.inputs[2:]]
+    kept = -starts, np.where(ends < 0, ends, TO_THE_END)
+    node.inputs[1] = write.tensor(np.maximum(pads, 0))
+    if node.attrs.get("mode", "constant") == "constant":  # the crop may reach into the padding
+        padded, result = write.detach()
+        write.make(result, "Slice", padded, *kept)
+    else:
+        node.inputs[0] = write("Slice", node.inputs[0], *kept)
     return True
 
 
@@ -210,6 +218,75 @@ def _drop_extra_outputs(write: Rewriter) -> bool:
     return True
 
 
+def _pad_for_floor_mode(write: Rewriter) -> bool:
+    """An average that counts its padding would count the added pads too."""
+    node, pads = write.node, pads_for_floor_mode(write.node)
+    own = node.attrs.get("pads", [0] * 2 * len(node.attrs["kernel_shape"]))
+    if node.attrs.get("count_include_pad") and pads != own:
+        return False
+    return _setting(ceil_mode=None, pads=pads)(write)
+
+
+def _as_a_matmul(write: Rewriter) -> bool:
+    """A Gemm takes a batch of rows from opset 29."""
+    node, bias = write.node, given(write.node, 2)
+    (left, right), attrs, rank = node.inputs[:2], node.attrs, len(node.inputs[0].shape)
+    if attrs.get("transA") and rank > 1:
+        left = write("Transpose", left, perm=[*range(rank - 2), rank - 1, rank - 2])
+    if attrs.get("transB"):
+        right = write("Transpose", right, perm=[1, 0])
+    dtype = node.inputs[0].dtype
+    alpha, beta = (np.asarray(attrs.get(name, 1), dtype) for name in ("alpha", "beta"))
+    write.become("MatMul", left, right)
+    tensor, result = write.detach()
+    if alpha != 1:
+        tensor = write("Mul", tensor, alpha)
+    if bias is not None and beta:
+        tensor = write("Add", tensor, bias if beta == 1 else write("Mul", bias, beta))
+    tensor.inputs[0].outputs = [result]
+    return True
+
+
+def _as_a_row(write: Rewriter) -> bool:
+    """Give a vector a leading axis, and take that from the result."""
+    node = write.node
+    node.inputs[0] = write("Unsqueeze", node.inputs[0], write.ints(0))
+    if node.op != "MatMul":
+        node.attrs["axis"] = 1
+    inner, result = write.detach()
+    write.make(result, "Squeeze", inner, write.ints(-2 if node.op == "MatMul" else 0))
+    return True
+
+
+def _remainder_by_fmod(write: Rewriter) -> bool:
+    """Where that has another sign than the divisor, the divisor is added."""
+    divisor = write.node.inputs[1]
+    write.node.attrs["fmod"] = 1
+    rest, result = write.detach()
+    signs = write("Mul", write("Sign", rest), write("Sign", divisor))
+    differs = write("Less", signs, np.zeros((), divisor.dtype))
+    write.make(result, "Where", differs, write("Add", rest, divisor), rest)
+    return True
+
+
+def _draw_in_fp32(write: Rewriter) -> bool:
+    write.node.attrs["dtype"] = TensorProto.FLOAT
+    single, result = write.detach()
+    write.make(result, "Cast", single, to=TensorProto.DOUBLE)
+    return True
+
+
+def _carry_an_idle_state(write: Rewriter) -> bool:
+    node, body = write.node, copy.deepcopy(write.node.attrs["body"])
+    before, after, last = (write.graph.fresh(f"{node.name}/idle") for _ in range(3))
+    body.g.input.insert(0, helper.make_tensor_value_info(before, TensorProto.FLOAT, [1]))
+    body.g.output.insert(0, helper.make_tensor_value_info(after, TensorProto.FLOAT, [1]))
+    body.g.node.append(helper.make_node("Neg", [before], [after], f"{after}/Neg"))
+    node.inputs = [write.tensor(np.zeros(1, np.float32)), *node.inputs]
+    node.outputs = [gs.Variable(last), *node.outputs]
+    return _setting(body=body)(write)
+
+
 WORKAROUNDS: dict[Fault, Workaround] = {
     **{fault: _in_fp32 for fault in Fault if fault.name.startswith("FP16_")},
     Fault.FP16_GEMM_FACTOR: _move_factors_out,
@@ -237,4 +314,13 @@ WORKAROUNDS: dict[Fault, Workaround] = {
     Fault.EINSUM_CAPITALS: _lower_the_letters,
     Fault.RECURRENT_LAYOUT: _transpose_to_time_first,
     Fault.EXTRA_OUTPUTS: _drop_extra_outputs,
+    Fault.POOL_INDICES: _drop_extra_outputs,
+    Fault.POOL_CEIL: _pad_for_floor_mode,
+    Fault.SCAN_STATE: _carry_an_idle_state,
+    Fault.GEMM_RANK: _as_a_matmul,
+    Fault.VECTOR_PRODUCT: _as_a_row,
+    Fault.VECTOR_RANKING: _as_a_row,
+    Fault.FLOAT_REMAINDER: _remainder_by_fmod,
+    Fault.RANDOM_TYPE: _draw_in_fp32,
+    Fault.SIZE_OPERATOR: gather_sizes,
 }

@@ -21,7 +21,7 @@ from trtq.errors import InputError
 from trtq.graph import constants
 from trtq.graph.constants import LazyConstant, bytes_of, is_constant, size_of
 from trtq.graph.convert import can_be_lent, declare_as_inputs, to_proto
-from trtq.graph.ir import Graph, constant_at, given, is_opaque, producer, producers
+from trtq.graph.ir import Graph, constant_at, given, is_opaque, op_of, producer, producers
 from trtq.graph.protos import numpy_type, onnx_type, spec_of
 from trtq.graph.quantizers import is_dq, is_q
 from trtq.graph.signature import Array, TensorSpec
@@ -75,10 +75,10 @@ def fold_constants(graph: Graph, feeding: Callable[[gs.Node], bool] | None = Non
     """With `feeding`, only what leads to such a node from constants alone."""
     allowance = _Allowance(graph)
     for node in _constant_sources(graph, feeding) if feeding else list(graph.nodes):
+        if op_of(node) == "CastLike" and node.inputs[1].dtype is not None:
+            node.op, node.attrs["to"] = "Cast", onnx_type(node.inputs.pop().dtype)
         if is_opaque(node) or any(map(graph.is_output, node.outputs)):
             continue
-        if node.op == "CastLike" and node.inputs[1].dtype is not None:
-            node.op, node.attrs["to"] = "Cast", onnx_type(node.inputs.pop().dtype)
         if _does_nothing(node):
             graph.replace(node.outputs[0], node.inputs[0])
         elif _can_fold(node) and (results := _fold(graph, node, allowance)):

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import is_constant
-from trtq.graph.ir import Graph, producer
-from trtq.graph.operators import RECURRENT
+from trtq.graph.convert import body_graph
+from trtq.graph.ir import Graph, bodies, producer
+from trtq.graph.operators import LAYER_OPS, RECURRENT
 from trtq.graph.quantizers import Quantizer, dequantizer_of, is_dq, is_q, other_format
 from trtq.graph.work import does_work
 from trtq.passes.requantize.strip import real_weight
@@ -19,8 +20,10 @@ from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
 
 def decisions_in(graph: Graph, macs: Mapping[str, int]) -> dict[str, Decision]:
     """What the model's own Q/DQ nodes decide for each layer."""
-    decisions = {}
+    decisions: dict[str, Decision] = {}
     for node in graph.nodes:
+        for body in bodies(node):
+            decisions |= _decisions_in_body(body_graph(graph.clone(), node, body), node, macs)
         if not does_work(node):
             continue
         float_type: FloatType = "fp16" if node.outputs[0].dtype == np.float16 else "fp32"
@@ -51,6 +54,23 @@ def decisions_in(graph: Graph, macs: Mapping[str, int]) -> dict[str, Decision]:
             from_model=is_quantized,
         )
     return decisions
+
+
+def _decisions_in_body(body: Graph, outer: gs.Node, macs: Mapping[str, int]) -> dict[str, Decision]:
+    """Listed so that their work counts. Their Q/DQ stay as nodes."""
+    reason = f"inside the body of {outer.op} {outer.name!r}, which is left as it is"
+    return {
+        name: Decision(
+            op=each.op,
+            reason=reason,
+            float_type="fp32",
+            macs=each.macs,
+            pinned=True,
+            kept_format=each.kept_format or (each.format.name if each.format else None),
+        )
+        for name, each in decisions_in(body, macs).items()
+        if each.op in LAYER_OPS
+    }
 
 
 def lift_pairs(graph: Graph) -> tuple[Pair, ...]:
