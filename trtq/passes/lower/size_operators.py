@@ -47,6 +47,9 @@ def _scatter(write: Rewriter) -> bool:
     shape = static_shapes(write.graph).get(data.name)
     if places is None or shape is None or write.node.attrs.get("reduction", "none") != "none":
         return False
+    sizes = np.array(shape[: places.shape[-1]])
+    if ((places < -sizes) | (places >= sizes)).any():
+        return False
     picks = np.arange(math.prod(shape)).reshape(shape)
     targets = tuple(np.moveaxis(places, -1, 0))
     replaced = picks[targets]
