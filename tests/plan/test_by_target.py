@@ -76,8 +76,8 @@ def test_a_kernel_that_equals_its_stride_becomes_an_int8_conv(size, outputs, bia
 @pytest.mark.parametrize(
     ("size", "attrs"), [(4, {}), (2, {"pads": [1] * 4}), (2, {"output_padding": [1, 1]})]
 )
-def test_any_other_convtranspose_gets_no_pairs(size, attrs):
+def test_any_other_convtranspose_is_int8_too(size, attrs):
     upsampling(size, 2, **attrs)
     built = trtq.build("model.onnx", int8=True, calib="calib.npz", save_onnx="int8.onnx")
-    assert "up" not in Result().int8 and built.warnings == ()
+    assert "up" in Result().int8 and built.warnings == ()
     assert all(layer.compiled == layer.precision for layer in built.layers)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from trtq.engine import on_gpu, staleness
 from trtq.engine.attempts import Attempts, Built
+from trtq.engine.compiling import shape_values
+from trtq.engine.early_parse import require_parsed
 from trtq.engine.engine_report import with_the_engine
 from trtq.engine.format_support import require_gpu_runs
 from trtq.engine.serving import serve
@@ -84,6 +86,9 @@ class Building:
         """The cache is filled first, so that a build that fails does not cost the calibration."""
         job, options = self.job, self.job.options
         require_importable(job.model, self.target, options)
+        if self._quantizes and job.request.samples is not None:
+            profiles, values = job.request.profiles, shape_values(job)
+            require_parsed(job.model, self.target, self.backend, options, profiles, values)
         if options.calib is not None and self.precision in FLOAT_PRECISIONS and not options.fp16:
             warn(
                 f"--calib is given with no precision, so this is an {self.precision.upper()} "

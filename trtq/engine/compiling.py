@@ -15,8 +15,9 @@ from trtq.engine.tensorrt.build.builder import (
     build_engine,
 )
 from trtq.engine.tensorrt.compat import Backend
+from trtq.graph.body_work import macs_in_bodies
 from trtq.graph.branches import scopes_of
-from trtq.graph.ir import Graph
+from trtq.graph.ir import CAPTURES, Graph
 from trtq.graph.operators import LAYER_OPS
 from trtq.graph.quantizers import formats_in
 from trtq.graph.save import save_graph
@@ -113,15 +114,15 @@ def _idle_nodes(prepared: Prepared) -> frozenset[str]:
 
 
 def _other_macs(graph: Graph, ranges: Profile) -> dict[str, int | None]:
-    """Of Einsums and recurrent layers, at the opt shape."""
+    """Of Einsums, recurrent layers and the layers in bodies, at the opt shape."""
     nodes = [node for node in graph.nodes if does_work(node) and node.op not in LAYER_OPS]
-    if not nodes:
+    if not nodes and not any(CAPTURES in node.attrs for node in graph.nodes):
         return {}
     inputs = {tensor.name for tensor in graph.inputs}
     fixed = {name: shape for name, shape in static_shapes(graph).items() if name in inputs}
     opt = {name: shapes.opt for name, shapes in ranges.items()}
     shapes = shapes_for_inputs(graph, fixed | opt)
-    return {node.name: count_macs(node, shapes) for node in nodes}
+    return {node.name: count_macs(node, shapes) for node in nodes} | macs_in_bodies(graph, shapes)
 
 
 def shape_values(job: BuildJob) -> Profile:

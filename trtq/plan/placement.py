@@ -64,6 +64,8 @@ def _objection(node: gs.Node, gates: Collection[str], format: Format) -> str | N
         return "has no constant float weight"
     if not can_be_quantized(node, format):
         return why_not(node, format)
+    if layer is None and node.op.startswith("Conv"):
+        return f"its kernel is computed, and gets one scale in {format}: --include asks for that"
     if layer is None:
         return (
             f"multiplies two activations: that is {format} only in attention that fuses and loses "

@@ -22,6 +22,7 @@ from trtq.engine import attempts, compiling
 from trtq.engine.tensorrt.cuda import gpu_name
 from trtq.engine.tensorrt.run.engine import Engine
 from trtq.engine.tuning import tuner
+from trtq.plan import by_target
 from trtq.report.terminal import format_summary
 from trtq.results import Outcome
 from trtq.store.report_file import read_report, report_beside
@@ -31,12 +32,17 @@ WORTH_IT = {"*": -0.3}  # so that FP16 loses
 
 
 def mobile(shape=(1, 16, 8, 8)):
-    """One layer of each kind but attention. For TensorRT-RTX, `depthwise` and `up` are float."""
+    """One layer of each kind but attention. For TensorRT-RTX, `depthwise` is float."""
     net = Net(runs=24, spread=3)
     x = net.block(net.input("x", shape, net.normal(24, 16, 8, 8)), name="stem")
     x = net.block(net.block(x, name="expand", size=1), name="depthwise", group=16)
     x = net.op("ConvTranspose", x, net.weight(16, 16, 3, 3, axis=1), strides=[2, 2], name="up")
     return net.save(net.conv(net.op("Relu", x), name="head", size=1))
+
+
+def keep_up_float():
+    """So that TensorRT-RTX has a second kind of layer to bring from float."""
+    by_target.upsampling_factor = lambda layer: None
 
 
 def tune(**options):
@@ -119,6 +125,7 @@ def test_every_version_tunes(version):
 
 @on("rtx")
 def test_what_the_target_keeps_in_float_is_tried_quantized_and_winners_are_combined():
+    keep_up_float()
     mobile()
     favour(WORTH_IT | {"depthwise": -0.1, "up": -0.2})
     report = tune(**SAVING)
@@ -282,6 +289,7 @@ def test_pinned_layers_never_move():
 
 @on("rtx")
 def test_a_candidate_that_fails_the_guard_or_the_build_is_listed_with_its_reason():
+    keep_up_float()
     transformer(sharpness=8)
     floor = quantize(min_sqnr=1, cache=False).accuracy.sqnr_low_db - 0.3
     favour(WORTH_IT | {"up": -0.2, "depthwise": -0.2, "mix": -0.2})
@@ -318,6 +326,7 @@ def test_each_engine_is_held_to_the_users_metric():
 
 @on("rtx")
 def test_without_samples_a_figure_is_calibrations_own_or_none():
+    keep_up_float()
     mobile()
     quantize()
     favour(WORTH_IT | {"stem": 0.1, "up": -0.2})
@@ -340,6 +349,7 @@ def test_without_samples_a_figure_is_calibrations_own_or_none():
 
 @on("rtx")
 def test_a_later_build_reuses_the_choice_and_its_figure():
+    keep_up_float()
     mobile()
     favour(WORTH_IT | {"up": -0.2})
     first = tune()
