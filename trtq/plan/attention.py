@@ -16,7 +16,7 @@ from typing import NamedTuple
 import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import is_constant
-from trtq.graph.ir import Graph, op_of, producer
+from trtq.graph.ir import Graph, made_by, op_of, producer
 from trtq.graph.operators import LAYER_OPS, READ_ONLY_SHAPE, RESHAPES
 from trtq.graph.signature import Profile, Shape
 from trtq.plan.plan import Plan
@@ -46,6 +46,7 @@ class Block(NamedTuple):
     scores: str  # the MatMul of Q and K
     mix: str  # that of the probabilities and V
     projection: str | None  # the layer that alone reads the result
+    zeroing: str | None = None  # a Mul between them, for rows whose keys are all masked
 
     @property
     def products(self) -> tuple[str, str]:
@@ -54,7 +55,7 @@ class Block(NamedTuple):
     def parts(self, format: Format) -> tuple[str | None, ...]:
         """The layers that must all be quantized for the block to fuse."""
         needs_projection = format not in KERNELS or KERNELS[format].needs_fifth_pair
-        return tuple(self) if needs_projection else self.products
+        return (*self.products, self.projection) if needs_projection else self.products
 
     def can_fuse_in(self, plan: Plan) -> bool:
         """Whether it would, were its products quantized."""
@@ -79,11 +80,13 @@ class Surveyed:
 def attention_blocks(graph: Graph) -> list[Block]:
     blocks = []
     for softmax in (node for node in graph.nodes if op_of(node) == "Softmax"):
-        scores, mix = _product_before(softmax.inputs[0]), _reader_past_moves(graph, softmax)
-        if scores is not None and mix is not None and _is_product(mix):
+        scores, mix = product_before(softmax.inputs[0]), _reader_past_moves(graph, softmax)
+        if scores is not None and mix is not None and is_product(mix):
             reader = _reader_past_moves(graph, mix)
+            zeroing = reader.name if reader is not None and _zeroes_rows(reader) else None
+            reader = _reader_past_moves(graph, reader) if zeroing else reader
             projection = reader.name if reader is not None and _has_weight(reader) else None
-            blocks.append(Block(scores.name, mix.name, projection))
+            blocks.append(Block(scores.name, mix.name, projection, zeroing))
     return blocks
 
 
@@ -126,19 +129,27 @@ def stays_fused(seen: Surveyed | None, profiles: Sequence[Profile], format: Form
     return has_enough and round(seen.tokens * max(factors)) <= kernel.most_tokens
 
 
-def _is_product(node: gs.Node) -> bool:
+def is_product(node: gs.Node) -> bool:
     return op_of(node) == "MatMul" and not any(map(is_constant, node.inputs))
+
+
+def _zeroes_rows(node: gs.Node) -> bool:
+    """Whether it multiplies by 0 or 1, as `unguard_softmax` leaves it."""
+    factor = node.inputs[1] if op_of(node) == "Mul" else None
+    while factor is not None and made_by(factor) in ("Cast", "ReduceMax"):
+        factor = producer(factor).inputs[0]
+    return factor is not None and factor.dtype == bool
 
 
 def _has_weight(node: gs.Node) -> bool:
     return op_of(node) in LAYER_OPS and any(map(is_constant, node.inputs[:2]))
 
 
-def _product_before(tensor: gs.Tensor) -> gs.Node | None:
+def product_before(tensor: gs.Tensor) -> gs.Node | None:
     tensors = [tensor]
     for _ in range(_MOST_STEPS):
         makers = [producer(each) for each in tensors if each.inputs]
-        for maker in filter(_is_product, makers):
+        for maker in filter(is_product, makers):
             return maker
         passed = [maker for maker in makers if op_of(maker) in _SCALES_AND_MASKS]
         tensors = [t for node in passed for t in node.inputs[: 1 if node.op in _MOVES else None]]

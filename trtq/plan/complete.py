@@ -13,6 +13,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
 from trtq.graph.signature import Array
+from trtq.plan.attention import attention_blocks
 from trtq.plan.biases import returning_bias
 from trtq.plan.edits import narrowings, scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
@@ -21,8 +22,9 @@ from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, Shift, TargetPlan
 from trtq.plan.precision import FP16_TINY, SAFE_PEAK
 from trtq.plan.scales import needs_fp32, weight_scales
 from trtq.plan.shifts import activation_pairs, apply_shifts
+from trtq.plan.token_scales import TOKEN_SCALE, apply_token_scales, per_token_layers
 from trtq.system.threads import each_layer
-from trtq.targets.formats import QuantSpec
+from trtq.targets.formats import STATIC, QuantSpec
 from trtq.targets.target import Target
 
 _FP16_OVERFLOW = 2.0**16
@@ -37,6 +39,9 @@ def complete(source: Graph, plan: Plan, target: Target) -> TargetPlan:
     graph = source.clone()
     shift_outputs(graph, recovery)
     added = scale_inputs(graph, recovery)
+    per_token = per_token_layers(plan)
+    added |= apply_token_scales(graph, per_token, recovery)
+    edges = [edge for edge in edges if edge.node not in per_token]
 
     nodes = graph.by_name()
     formats, groups = edge_formats(source, plan.layers, edges, plan.format), plan.group_of
@@ -45,10 +50,13 @@ def complete(source: Graph, plan: Plan, target: Target) -> TargetPlan:
     taken = {(pair.node, pair.slot) for pair in plan.model_pairs}
     weights = [pair for pair in weights if (pair.node, pair.slot) not in taken]
     activations, shifts = activation_pairs(graph, formats, ranges, recovery, weights)
+    activations += [Pair(name, 0, STATIC, TOKEN_SCALE) for name in per_token]
     added |= apply_shifts(graph, shifts)
     for pair in plan.model_pairs:
         is_weight = is_constant(nodes[pair.node].inputs[pair.slot])
         (weights if is_weight else activations).append(pair)
+
+    activations += _fifth_pairs(source, activations)
 
     fp32 = _in_unknown_branches(graph, plan) | _fp32_nodes(plan, activations, weights)
     fp32 = _beside_large_biases(graph, shifts) | fp32
@@ -58,7 +66,7 @@ def complete(source: Graph, plan: Plan, target: Target) -> TargetPlan:
             fp32.setdefault(node.name, f"{target.title} gets it written out, and squares overflow")
     for name, reader in added.items():
         if reader in fp32:
-            fp32[name] = f"it prepares the input of {reader!r}, which is FP32"
+            fp32[name] = f"it serves {reader!r}, which is FP32"
     fp16: frozenset[str] = frozenset()
     if plan.remainder == "fp16" and target.fp16_by_types:
         readers = {pair.node for pair in (*activations, *weights)}
@@ -109,10 +117,12 @@ def _applicable(
     layers = {name: spec for name, spec in specs.items() if name not in coarse}
     weights_alone = [name for name, spec in specs.items() if spec.format.is_for_weights_alone]
     tensors = {edge.tensor for edge in (*edges, *quantized_edges(graph, weights_alone, ()))}
+    per_token = per_token_layers(plan)
     return tuple(
         each
         for each in plan.recovery
-        if each.fits(layers.get(each.layer or "")) or tensors.intersection(each.tensors)
+        if each.fits(layers.get(each.layer or ""), per_token.get(each.layer or ""))
+        or tensors.intersection(each.tensors)
     )
 
 
@@ -133,6 +143,18 @@ def _weight_pairs(
         return Pair(name, layer.slot, specs[name], scales)
 
     return each_layer(pair_of, specs)
+
+
+def _fifth_pairs(graph: Graph, pairs: Sequence[Pair]) -> list[Pair]:
+    """A fused block's result needs a pair before its masked rows are zeroed. The projection's scale
+    serves, so that nothing is rounded twice."""
+    by_node = {pair.node: pair for pair in pairs if pair.slot == 0}
+    return [
+        replace(by_node[block.projection], node=block.zeroing)
+        for block in attention_blocks(graph)
+        if block.zeroing and block.zeroing not in by_node
+        if block.mix in by_node and block.projection in by_node
+    ]
 
 
 def _fp32_nodes(plan: Plan, activations: Sequence[Pair], weights: Sequence[Pair]) -> dict[str, str]:

@@ -85,10 +85,11 @@ def quantized_decision(
     layer, reason = weighted(node), decision.reason
     if format is FP8 and (objection := why_not(node, format)):
         format, reason = INT8, f"{reason}; INT8 since {objection}"
+    activations = decision.activations if decision.format is format else None
     return replace(
         decision,
         reason=reason,
-        activations=None if format.is_for_weights_alone else QuantSpec(format),
+        activations=None if format.is_for_weights_alone else activations or QuantSpec(format),
         weight=weight_spec(layer, format, block_size) if layer else None,
         float_type="fp16",
         spared=False,

@@ -11,6 +11,8 @@ from trtq.graph.ir import Graph, producer
 from trtq.plan.attention import attention_blocks
 from trtq.plan.placement import quantized_edges, residual_adds, residual_branch
 from trtq.plan.plan import Decision, Plan
+from trtq.plan.token_scales import best_input, per_token_layers, with_input
+from trtq.targets.formats import INT8, STATIC
 
 
 def to_float(graph: Graph, plan: Plan, reasons: Mapping[str, str], *, spared: bool = False) -> Plan:
@@ -30,10 +32,15 @@ def to_float(graph: Graph, plan: Plan, reasons: Mapping[str, str], *, spared: bo
             if floats := [part for part in block.parts(format) if part in layers]:
                 reason = f"attention is {format} whole or not at all, and {floats[0]!r} is float"
                 layers[name] = plan.layers[name].in_float(reason)
+        if block.mix in layers and block.projection in quantized - layers.keys():
+            projection = plan.layers[block.projection]  # whose Q is now a kernel of its own anyway
+            if projection.noise_by_input and projection.format is INT8:
+                layers[block.projection] = with_input(projection, best_input(projection))
 
-    gone = {*reasons, *(node.name for node in graph.nodes if residual_branch(node, layers))}
+    floats = [name for name, decision in layers.items() if not decision.is_quantized]
+    gone = {*reasons, *(node.name for node in graph.nodes if residual_branch(node, floats))}
     if spared:
-        gone |= {node.name for node in graph.nodes if _is_shortcut_of(graph, node, layers)}
+        gone |= {node.name for node in graph.nodes if _is_shortcut_of(graph, node, floats)}
     pairs = tuple(pair for pair in plan.model_pairs if pair.node not in gone)
     moved = replace(plan, model_pairs=pairs).with_layers(layers)
     return moved.with_residuals(name for name in plan.residuals if name not in gone)
@@ -42,8 +49,20 @@ def to_float(graph: Graph, plan: Plan, reasons: Mapping[str, str], *, spared: bo
 def to_quantized(graph: Graph, plan: Plan, layers: Mapping[str, Decision]) -> Plan:
     """`layers` are quantized decisions. A residual Add follows its convolution."""
     new = [name for name in layers if not plan.layers[name].is_quantized]
-    moved = plan.with_layers(layers)
+    moved = with_fusable_projections(graph, plan.with_layers(layers))
     return moved.with_residuals([*plan.residuals, *following_adds(graph, moved, new)])
+
+
+def fused_projections(graph: Graph, plan: Plan) -> set[str]:
+    """They read the last pair of a fused attention block, so their scale must be stored."""
+    blocks = [x for x in attention_blocks(graph) if plan.layers[x.mix].is_quantized]
+    return {block.projection for block in blocks if block.projection}
+
+
+def with_fusable_projections(graph: Graph, plan: Plan) -> Plan:
+    per_token = per_token_layers(plan)
+    names = fused_projections(graph, plan).intersection(per_token) if per_token else ()
+    return plan.with_layers({name: with_input(plan.layers[name], STATIC) for name in names})
 
 
 def following_adds(graph: Graph, plan: Plan, layers: Collection[str] | None = None) -> list[str]:

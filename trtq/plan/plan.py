@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from trtq.graph.operators import LAYER_OPS
-from trtq.targets.formats import INT8, Format, QuantSpec
+from trtq.targets.formats import INT8, STATIC, Format, QuantSpec
 from trtq.targets.target import Target
 
 FloatType: TypeAlias = Literal["fp16", "fp32"]
@@ -33,6 +33,7 @@ class Decision:
     float_type: FloatType = "fp16"
     macs: int | None = None
     noise: float | None = None  # relative noise power that quantizing it adds to the outputs
+    noise_by_input: dict[str, float] = field(default_factory=dict)  # with each of `SCALINGS`
     spared: bool = False  # moved to float for accuracy
     pinned: bool = False  # the user's choice, which no search may change
     from_model: bool = False  # its Q/DQ came with the model, and are in `Plan.model_pairs`
@@ -50,6 +51,11 @@ class Decision:
     @property
     def precision(self) -> str:
         return self.kept_format or (self.format.name if self.format else self.float_type)
+
+    def noise_ratio(self, spec: QuantSpec) -> float:
+        """What scaling its input by `spec` is predicted to leave of its noise."""
+        own = self.noise_by_input.get((self.activations or STATIC).scaling)
+        return self.noise_by_input.get(spec.scaling, own) / own if own else 1.0
 
     def in_float(self, reason: str, **changes: Any) -> Decision:
         floated = replace(self, activations=None, weight=None, float_type="fp16", from_model=False)
@@ -100,6 +106,9 @@ class EditKind(enum.Enum):
     # These take one of `values` from each channel of input `slot`, for all who read that in INT8.
     CENTRE_INPUT = "centre_input"  # code 0 stands for `values`
     FLOOR_INPUT = "floor_input"  # code -128 does
+    # For a layer with per-token scales, one of `values` for each channel of its input.
+    CENTRE_TOKENS = "centre_tokens"  # is taken from it
+    BALANCE_TOKENS = "balance_tokens"  # then multiplies it
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ class Edit:
 class Adjustment:
     """Edits that a recovery technique fitted, and that apply together or not at all.
 
-    They apply while `layer`'s weight is quantized as it was fitted, or while any of `tensors` is.
+    They apply while `layer` is quantized as it was fitted, or while any of `tensors` is.
     Lowering knows only the kinds of edit, so a stored plan outlives the technique that made it.
     """
 
@@ -125,10 +134,11 @@ class Adjustment:
     tensors: tuple[str, ...] = ()
     format: Format = INT8  # of the layer's weight
     block_size: int | None = None
+    activations: QuantSpec | None = None  # of the layer, if its scales are per token
 
-    def fits(self, weight: QuantSpec | None) -> bool:
-        """Whether the layer's `weight` is quantized as this was fitted."""
-        if weight is None:
+    def fits(self, weight: QuantSpec | None, per_token: QuantSpec | None = None) -> bool:
+        """Whether the layer is quantized as this was fitted."""
+        if weight is None or per_token != self.activations:
             return False
         return weight.format is self.format and weight.block_size == self.block_size
 

@@ -29,6 +29,7 @@ class PlanSettings:
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     remainder: str = "fp16"
+    static_scales: bool = False
     metric: str | None = None  # its kind or the digest of its code, with the drop allowed
     task: str | None = None  # the kind that `metric` names
     plan: str | None = None  # the digest of --plan

@@ -78,6 +78,10 @@ def _edit_problem(graph: Graph, edit: Edit, node: gs.Node | None, within: Adjust
         return f"{edit.node!r} is not a layer with a weight"
     elif edit.kind is EditKind.SHIFT_OUTPUT:
         fits = values.dtype.kind == "f" and values.shape == (layer.output_channels,)
+    elif edit.kind in (EditKind.CENTRE_TOKENS, EditKind.BALANCE_TOKENS):
+        fits = values.dtype.kind == "f" and layer.is_plain and within.activations is not None
+        fits = fits and values.shape == (layer.input_channels,)
+        fits = fits and (edit.kind is EditKind.CENTRE_TOKENS or values.min() > 0)
     elif edit.kind is EditKind.NARROW_SCALES:
         is_in_range = values.dtype.kind == "i" and np.isin(values, range(NARROWING_STEPS)).all()
         fits = bool(is_in_range) and values.shape == _blocks_of(layer, within)

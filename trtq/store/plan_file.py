@@ -17,7 +17,7 @@ from trtq.plan.plan import AS_WRITTEN, Adjustment, Decision, Pair, Plan, ScaleGr
 from trtq.plan.settings import METHODS
 from trtq.store import codec, first_release, format1, integrity, strict_json
 from trtq.system import files
-from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
+from trtq.targets.formats import FORMATS, INT8, SCALINGS, Format, QuantSpec
 
 PLAN_FORMAT = 2
 _FLOAT_TYPES = ("fp16", "fp32")
@@ -40,6 +40,7 @@ class StoredLayer:
     weight: QuantSpec | None = None
     macs: int | None = None
     noise: float | None = None
+    noise_by_input: dict[str, float] = field(default_factory=dict)
     spared: bool = False
     pinned: bool = False
     from_model: bool = False
@@ -58,8 +59,16 @@ class StoredLayer:
             )
         if min(self.macs or 0, self.noise or 0) < 0:
             raise ValueError(f"layer {self.name!r} has negative macs or noise")
-        if self.activations and self.activations != QuantSpec(self.activations.format):
-            raise ValueError(f"the activations of layer {self.name!r} can have only one scale")
+        spec = self.activations
+        if spec and spec not in (QuantSpec(spec.format), *SCALINGS.values()):
+            raise ValueError(
+                f"the activations of layer {self.name!r} can have only one scale, or in INT8 be "
+                "`per_token` and then also `rotated`"
+            )
+        if not self.noise_by_input.keys() <= SCALINGS.keys():
+            raise ValueError(f"the `noise_by_input` of {self.name!r} is by {', '.join(SCALINGS)}")
+        if self.weight and (self.weight.per_token or self.weight.rotated):
+            raise ValueError(f"only the activations of layer {self.name!r} can be `per_token`")
         if self.weight and self.weight.block_size not in (None, *self.weight.format.block_sizes):
             raise ValueError(
                 f"layer {self.name!r} has blocks of {self.weight.block_size}, which "

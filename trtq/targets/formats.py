@@ -145,11 +145,20 @@ class QuantSpec:
 
     Per tensor: no `axis`. Per axis: a scale for each index of `axis`. Per block: a scale for every
     `block_size` consecutive elements along `axis`.
+
+    Those scales are stored. One `per_token` is computed at run time, for an activation that may be
+    `rotated` first.
     """
 
     format: Format
     axis: int | None = None
     block_size: int | None = None
+    per_token: bool = False
+    rotated: bool = False
+
+    @property
+    def scaling(self) -> str:
+        return "rotated" if self.rotated else "per_token" if self.per_token else "static"
 
     def peaks(self, values: Array) -> Array:
         """The largest magnitude among the values that share each scale."""
@@ -169,3 +178,10 @@ class QuantSpec:
         if self.block_size:
             return np.repeat(scales, self.block_size, self.axis)
         return scales.reshape(-1, *[1] * (rank - 1 - self.axis))
+
+
+# The ways to scale an INT8 layer's input, from the cheapest to the most exact.
+STATIC = QuantSpec(INT8)
+PER_TOKEN = QuantSpec(INT8, per_token=True)
+ROTATED = QuantSpec(INT8, per_token=True, rotated=True)
+SCALINGS = {spec.scaling: spec for spec in (STATIC, PER_TOKEN, ROTATED)}

@@ -38,6 +38,8 @@ class CalibrationStats:
     sensitivity: dict[str, Sensitivity] = field(default_factory=dict)
     shares: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: its tensors' noise
     weight_noise: dict[str, float] = field(default_factory=dict)
+    token_noise: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: by scaling
+    scalings: dict[str, str] = field(default_factory=dict)  # of the layers per token by default
     better_in_int8: tuple[str, ...] = ()  # layers, where both that and FP8 were allowed
     suspects: tuple[int, ...] = ()  # fitted runs that are predicted to fare far worse than the rest
     attention: Surveyed | None = None  # if any block is quantized by default

@@ -35,6 +35,7 @@ class Figure:
     accuracy: Accuracy
     spared: dict[str, str] = field(default_factory=dict)
     widened: dict[str, str] = field(default_factory=dict)
+    scalings: dict[str, str] = field(default_factory=dict)  # of the inputs that it made finer
     failure: str | None = None  # why no move meets the goals, if none does
 
 

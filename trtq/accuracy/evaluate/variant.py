@@ -16,6 +16,7 @@ from trtq.passes.normalize.widen_floats import widen_floats
 from trtq.plan.checksum import checksum, leaves
 from trtq.plan.complete import complete, one_scale_layers
 from trtq.plan.plan import AS_WRITTEN, Plan, TargetPlan
+from trtq.plan.token_scales import per_token_layers
 from trtq.targets.target import DEFAULT_TARGET, Target
 
 
@@ -90,4 +91,5 @@ def numerics(plan: Plan) -> str:
     }
     nodes = sorted(plan.residuals), sorted(plan.fp32) if plan.remainder != "fp32" else []
     scales = plan.groups, plan.recovery, plan.model_pairs
-    return checksum(leaves([precisions, nodes, plan.remainder, scales]))
+    per_token = sorted((name, spec.scaling) for name, spec in per_token_layers(plan).items())
+    return checksum(leaves([precisions, nodes, plan.remainder, scales, per_token]))

@@ -1,4 +1,5 @@
-"""Quantize attention blocks, those with the least noise first, while that costs little."""
+"""Quantize attention blocks, the quietest first, while that costs little or the result stays
+accurate."""
 
 from __future__ import annotations
 
@@ -6,11 +7,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from trtq.accuracy.guard.guard import Guard, Measured
+from trtq.accuracy.guard.search import GOOD_ENOUGH_DB
 from trtq.graph.ir import Graph
 from trtq.plan.attention import Block
 from trtq.plan.layer_formats import quantized_decision
+from trtq.plan.moves import to_quantized
 from trtq.plan.plan import Plan
-from trtq.targets.formats import FP8, INT8
+from trtq.plan.token_scales import with_input
+from trtq.targets.formats import FP8, INT8, STATIC
 
 # FP8 has the same relative error on every tensor, so a block's four pairs always cost their share.
 _MOST_LOSS_DB = {INT8: 1.0, FP8: 2.0}
@@ -33,9 +37,10 @@ def with_fused_attention(
         plan = _fusing(graph, start.plan, chosen)
         accuracy = guard.passed(plan, f"Trying {len(chosen)} attention blocks in {plan.format}")
         if accuracy is not None:
-            loss = start.sqnr_db - Measured(plan, accuracy).sqnr_db
-            if loss <= _MOST_LOSS_DB[plan.format]:
-                return Measured(plan, accuracy)
+            fused = Measured(plan, accuracy)
+            loss = start.sqnr_db - fused.sqnr_db
+            if loss <= _MOST_LOSS_DB[plan.format] or fused.sqnr_db >= GOOD_ENOUGH_DB:
+                return fused
             if loss > _HOPELESS * _MOST_LOSS_DB[plan.format]:
                 break
         chosen = chosen[: len(chosen) // 2]
@@ -43,17 +48,25 @@ def with_fused_attention(
 
 
 def _affordable(plan: Plan, blocks: Collection[Block], other_noise: float) -> list[Block]:
-    def noise(names: Collection[str]) -> float:
-        return sum(plan.layers[name].noise or 0.0 for name in names)
-
+    noise = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers) + other_noise
     growth = 10 ** (_PLANNED * _MOST_LOSS_DB[plan.format] / 10)
-    room = (growth - 1) * (noise(plan.quantized_layers) + other_noise)
+    room = max(growth * noise, 10 ** (-GOOD_ENOUGH_DB / 10)) - noise
+    costs = {block: _noise_of_fusing(plan, block) for block in blocks if _is_open(plan, block)}
     chosen = []
-    for block in sorted(blocks, key=lambda block: noise(block.products)):
-        if _is_open(plan, block) and noise(block.products) <= room:
+    for block in sorted(costs, key=costs.__getitem__):
+        if costs[block] <= room:
             chosen.append(block)
-            room -= noise(block.products)
+            room -= costs[block]
     return chosen
+
+
+def _noise_of_fusing(plan: Plan, block: Block) -> float:
+    """With what the projection loses by a stored scale."""
+    noise = sum(plan.layers[name].noise or 0.0 for name in block.products)
+    projection = plan.layers.get(block.projection or "")
+    if projection and projection.activations and projection.activations.per_token:
+        noise += (with_input(projection, STATIC).noise or 0.0) - (projection.noise or 0.0)
+    return noise
 
 
 def _is_open(plan: Plan, block: Block) -> bool:
@@ -67,4 +80,4 @@ def _fusing(graph: Graph, plan: Plan, blocks: Sequence[Block]) -> Plan:
     for name in (name for block in blocks for name in block.products):
         decision = replace(plan.layers[name], reason="fused attention, which loses little here")
         layers[name] = quantized_decision(decision, nodes[name], plan.format)
-    return plan.with_layers(layers)
+    return to_quantized(graph, plan, layers)

@@ -23,6 +23,7 @@ from trtq.accuracy.evaluate.goals import (
 from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import SparingCosts
+from trtq.accuracy.guard.steps import Step, label_for, steps_for, taking
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
 from trtq.plan.moves import to_float
@@ -187,7 +188,7 @@ class Guard:
         start = self._scored(start) if start.low_db >= self._floor else start
         if self._meets(start):
             return start
-        order, tried = search.ranked(start.plan, costs), {0: start}
+        order, tried = steps_for(self._graph, start.plan, costs), {0: start}
         goal = self._floor + MARGIN_DB if start.low_db < self._floor else self._floor
 
         def shortfall_db(each: Measured) -> float:
@@ -196,16 +197,16 @@ class Guard:
                 return NOISE_DB
             return max(goal - each.low_db, self._metric_shortfall_db(each))
 
-        def moving(layers: list[str]) -> Measured:
-            plan = self._sparing(start.plan, layers, "moved by the accuracy guard")
-            trial = self.measure(plan, f"Trying {len(layers)} of {len(order)} more layers in float")
+        def moving(steps: list[Step]) -> Measured:
+            plan = taking(self._graph, start.plan, steps, "moved by the accuracy guard")
+            trial = self.measure(plan, label_for(steps, order))
             return self._scored(trial) if trial.low_db >= self._floor else trial
 
         def try_moving(count: int) -> float:
             tried[count] = moving(order[:count])
             return shortfall_db(tried[count])
 
-        noises = [start.plan.layers[name].noise or 0.0 for name in order]
+        noises = [step.noise for step in order]
         count = search.fewest_to_move(noises, try_moving, shortfall_db(start))
         if count is None:  # no plan has the margin, and one may still meet the targets themselves
             passing = [each for each in tried.values() if self._meets(each)]

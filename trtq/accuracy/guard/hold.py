@@ -12,8 +12,10 @@ from trtq.errors import CheckError
 from trtq.plan.complete import one_scale_layers
 from trtq.plan.moves import to_float
 from trtq.plan.plan import Plan
+from trtq.plan.token_scales import per_token_layers, with_input
 from trtq.results import Accuracy
 from trtq.samples.split import split_runs
+from trtq.targets.formats import INT8, SCALINGS
 
 
 def guard_for(variant: Variant, evaluator: Evaluator, metric: MetricTarget | None = None) -> Guard:
@@ -92,6 +94,11 @@ def _searched(variant: Variant, evaluator: Evaluator) -> Figure:
         evaluator.accuracy(variant),
         spared={n: found.layers[n].reason for n in moved if not found.layers[n].is_quantized},
         widened={name: reason for name, reason in found.fp32.items() if name not in plan.fp32},
+        scalings={
+            name: spec.scaling
+            for name, spec in per_token_layers(found).items()
+            if spec != plan.layers[name].activations
+        },
     )
 
 
@@ -107,8 +114,16 @@ def _with_moves(variant: Variant, figure: Figure) -> Variant:
         for name, reason in figure.spared.items()
         if name in plan.layers and not plan.layers[name].pinned
     }
-    if not (spared or figure.widened):
+    if not (spared or figure.widened or figure.scalings):
         return variant
+    plan = plan.with_layers(
+        {
+            name: with_input(plan.layers[name], SCALINGS[scaling])
+            for name, scaling in figure.scalings.items()
+            if name in plan.layers and scaling in plan.layers[name].noise_by_input
+            if plan.layers[name].format is INT8
+        }
+    )
     plan = to_float(variant.source, plan, spared, spared=True)
     return variant.with_plan(plan.widening(figure.widened))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
 _LEAST_SHARE = 0.02  # of the remaining noise, beyond its share of the MACs, to be worth sparing
 _MOST_TRIALS = 10
+T = TypeVar("T")
 
 
 def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
@@ -120,8 +122,8 @@ def fewest_to_move(
 
 
 def fewest_needed(
-    nodes: Sequence[str], is_enough: Callable[[list[str]], bool], trials: int = 32
-) -> list[str]:
+    nodes: Sequence[T], is_enough: Callable[[list[T]], bool], trials: int = 32
+) -> list[T]:
     """A few of `nodes`, all of which together are enough.
 
     This is delta debugging: leave out a stretch of nodes, and halve it if the rest is not enough.
@@ -140,6 +142,6 @@ def fewest_needed(
     return kept
 
 
-def _halves(nodes: Sequence[str]) -> list[Sequence[str]]:
+def _halves(nodes: Sequence[T]) -> list[Sequence[T]]:
     middle = len(nodes) // 2
     return [nodes[:middle], nodes[middle:]] if middle else []

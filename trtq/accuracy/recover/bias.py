@@ -32,7 +32,8 @@ class BiasCorrection(Technique):
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
         graph, nodes, specs = evidence.graph, evidence.graph.by_name(), evidence.formats.weights
-        changes, narrowed = code_edits(recovered.adjustments), narrowings(recovered.adjustments)
+        static = [each for each in recovered.adjustments if each.activations is None]
+        changes, narrowed = code_edits(static), narrowings(static)
         output_gains = _output_gains(recovered.adjustments, nodes)
 
         def correct(job: tuple[Weighted, str]) -> tuple[str, Array | None]:

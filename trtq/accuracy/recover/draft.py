@@ -14,14 +14,15 @@ from trtq.accuracy.recover.noise import THRESHOLDS
 from trtq.graph.ir import Graph
 from trtq.options import MIXED
 from trtq.plan.layer_formats import quantized_decision
-from trtq.plan.moves import following_adds
+from trtq.plan.moves import following_adds, with_fusable_projections
 from trtq.plan.overrides import allowed_residuals
 from trtq.plan.placement import scale_groups
 from trtq.plan.plan import Decision, Plan, ScaleGroup
 from trtq.plan.protection import least_range, with_fp8_headroom, with_headroom
 from trtq.plan.settings import PlanSettings
+from trtq.plan.token_scales import with_input
 from trtq.system.progress import warn
-from trtq.targets.formats import FP8, INT8, Format
+from trtq.targets.formats import FP8, INT8, SCALINGS, STATIC, Format
 
 _FLAT = 1.02  # of the least noise
 
@@ -32,6 +33,8 @@ def draft_plan(
     stats: CalibrationStats,
     decisions: Mapping[str, Decision],
     settings: PlanSettings,
+    *,
+    chooses_scalings: bool = True,
 ) -> Plan:
     if settings.format == MIXED:
         decisions = _in_the_better_format(graph, decisions, stats.better_in_int8)
@@ -41,6 +44,13 @@ def draft_plan(
         name: replace(decision, macs=stats.macs.get(name), noise=_layer_noise(stats, name, noise))
         for name, decision in decisions.items()
     }
+    for name in stats.token_noise.keys() & layers.keys():
+        noises = {STATIC.scaling: layers[name].noise or 0.0, **stats.token_noise[name]}
+        decision = layers[name] = replace(layers[name], noise_by_input=noises)
+        if decision.activations and decision.format is INT8:
+            own = decision.activations.scaling  # the user's, in a plan
+            scaling = stats.scalings.get(name, own) if chooses_scalings else own
+            layers[name] = with_input(replace(decision, activations=STATIC), SCALINGS[scaling])
     plan = Plan(
         model=digest,
         method=settings.method,
@@ -52,6 +62,7 @@ def draft_plan(
         fp32=stats.fp32,
         recovery=stats.recovery,
     )
+    plan = with_fusable_projections(graph, plan)
     adds = following_adds(graph, plan)
     return plan.with_residuals(allowed_residuals(adds, settings.exclude, settings.include))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from trtq.accuracy.recover.gptq import feedback_of
 from trtq.accuracy.recover.input_rows import Rows
+from trtq.graph import rotation
 from trtq.graph.signature import Array
 
 _WIDEST = 3072  # which bounds the memory: a wider layer has segments that ignore one another
@@ -15,10 +16,12 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class LayerInputs:
-    """A layer's `rows`, less each channel's `mean` and times its gain. `peaks` are the
-    channels' largest magnitudes."""
+    """A layer's `rows`, less each channel's `mean` and times its gain, and then perhaps `rotated`.
+    `peaks` are the channels' largest magnitudes."""
 
-    def __init__(self, rows: Rows, groups: int, mean: Array, gains: Array, peaks: Array) -> None:
+    def __init__(
+        self, rows: Rows, groups: int, mean: Array, gains: Array, peaks: Array, rotated: bool
+    ) -> None:
         taps, width = rows.fitted.shape[1] // len(mean), rows.fitted.shape[1] // groups
         # A power of two near the largest value, so that no square overflows.
         unit = float(np.ldexp(1.0, np.frexp(max(float((peaks * gains).max()), 1e-30))[1]))
@@ -29,6 +32,10 @@ class LayerInputs:
 
         def prepared(stored: Array, part: slice) -> Array:
             """[group, row, input], in `unit`s"""
+            if rotated:  # which mixes the parts
+                return rotation.rotated((stored.astype(np.float32) - mean[0]) * factors[0], 1)[
+                    None, :, part
+                ]
             grouped = stored.reshape(-1, groups, width)[:, :, part].swapaxes(0, 1)
             values = grouped.astype(np.float32, order="C")
             values -= mean[..., part]

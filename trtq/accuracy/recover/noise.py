@@ -115,6 +115,14 @@ class ActivationNoise:
         # drift = E[(the mean in one run - the mean in all)²]: what all positions of a run share
         self.drift = probe.drift.get(name, empty[:, 0]) / self._probed
 
+    def weighted_moments(self) -> tuple[Array, Array]:
+        """For each channel, sum(g²), and its variance where that lies."""
+        squares = np.add(*self._signed_squares).astype(np.float64)
+        distances = self._whole.largest[:, None] * SIGNED_CENTRES - self.mean[:, None]
+        totals = squares.sum(1)
+        variances = (squares * distances**2).sum(1) / np.maximum(totals, 1e-60)
+        return totals, np.where(totals > 0, variances, self.variance)
+
     def shifted(self, offsets: Array, format: Format) -> ActivationNoise:
         """With one of `offsets` taken from each channel before it is quantized."""
         result = copy.copy(self)

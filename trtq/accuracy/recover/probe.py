@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from trtq.accuracy.evaluate.gradient import (
 )
 from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.recover.tables import GrowingTable
+from trtq.accuracy.recover.token_rows import TokenRows, draw_rows, joined
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape
 from trtq.plan.placement import Edge
@@ -59,6 +60,7 @@ class Probe:
     # For each run: sum(g**2 * range**2), which its noise is proportional to; its signal.
     noises: list[float] = field(default_factory=list)
     signals: list[float] = field(default_factory=list)
+    tokens: dict[str, TokenRows] = field(default_factory=dict)
 
 
 def run_probe(
@@ -71,14 +73,15 @@ def run_probe(
     readout: Readout,
     edges: Sequence[Edge],
     device: str,
+    tokens: Collection[str] = (),
 ) -> tuple[Probe, Observations]:
     """The observations are of all `runs`, and each runs once. `wanted` has the axis of each tensor
-    on an edge.
+    on an edge. Some rows are kept of those in `tokens`.
 
     It probes more than the usual number of runs only while a few of them outweigh the rest.
     """
     thinning = _thinning(wanted.axes, shapes)
-    sums = _Sums(wanted.axes, thinning)
+    sums = _Sums(wanted.axes, thinning, tokens)
     probed = map_gradients(
         sums.reduce,
         graph,
@@ -114,12 +117,18 @@ class _Run(NamedTuple):
 class _Sums:
     """A probe in the making. Runs are added in order, so that the sums are the same every time."""
 
-    def __init__(self, axes: Mapping[str, int | None], thinning: Mapping[str, Thinning]) -> None:
+    def __init__(
+        self,
+        axes: Mapping[str, int | None],
+        thinning: Mapping[str, Thinning],
+        tokens: Collection[str],
+    ) -> None:
         self._axes, self._strides = axes, {name: each.stride for name, each in thinning.items()}
         self.observed, self._probe = Observations(), Probe()
         self._tables: dict[tuple[str, int], GrowingTable] = {}
         self._edges: list[dict[Edge, float]] = []  # of each run
         self._means: dict[str, list[Array]] = {}  # of each run's channels
+        self._tokens: dict[str, list[TokenRows]] = {name: [] for name in tokens}
 
     @property
     def runs(self) -> int:
@@ -150,6 +159,8 @@ class _Sums:
                 self._tables[name, half] = GrowingTable(x.shape)
             with np.errstate(all="ignore"):
                 self._tables[name, half].add(x, g, channels[name].largest)
+            if name in self._tokens:
+                self._tokens[name].append(draw_rows(x[..., 0], g[..., 0], self.runs))
 
         for name in run.pairs:
             self._means.setdefault(name, []).append(channels[name].mean.astype(np.float32))
@@ -183,6 +194,8 @@ class _Sums:
         for name, means in self._means.items():
             probe.tabulated[name] = len(means) / self._strides.get(name, 1)
             probe.drift[name] = np.square(np.array(means) - channels[name].mean).sum(0)
+        drawn = {name: joined(runs) for name, runs in self._tokens.items() if runs}
+        probe.tokens = {name: rows for name, rows in drawn.items() if len(rows.weights)}
         probe.noises = self.noises(observed)
         return probe
 

@@ -25,6 +25,7 @@ from trtq.accuracy.recover.rounding import WeightRounding
 from trtq.accuracy.recover.shifting import Shifting
 from trtq.accuracy.recover.smoothing import Smoothing
 from trtq.accuracy.recover.technique import Evidence, Recovered, Technique
+from trtq.accuracy.recover.token_scales import TokenScales
 from trtq.errors import InputError
 from trtq.graph.branches import weights_shared_by_branches
 from trtq.graph.ir import Graph
@@ -37,6 +38,7 @@ from trtq.plan.precision import tensors_to_watch
 from trtq.plan.settings import DISABLE_VARIABLE, PlanSettings
 from trtq.samples.store import Samples
 from trtq.system.threads import each_layer
+from trtq.targets.formats import INT8
 
 _SUSPECT = 4.0  # times the median run's predicted noise
 _MOST_SUSPECTS = 3
@@ -45,6 +47,7 @@ _MOST_SUSPECTS = 3
 TECHNIQUES: tuple[Technique, ...] = (
     Shifting(),
     Smoothing(),
+    TokenScales(),
     RangeSearch(),
     WeightRounding(),
     BiasCorrection(),
@@ -97,8 +100,10 @@ def recover(
     free = [edge for edge in edges if edge.node not in locked and edge.node in formats.weights]
     readers, shared = _readers(graph, free, axes), weights_shared_by_branches(graph)
     layers = [x for each in readers.values() for x in each if x.weight.name not in shared]
-    needing = [rows for each in techniques for rows in each.needs(layers, formats.weights).rows]
-    with InputRows(needing, len(runs)) as rows:
+    if settings.static_scales or settings.main_format is not INT8:
+        techniques = [each for each in techniques if not isinstance(each, TokenScales)]
+    needs = [each.needs(layers, formats.weights) for each in techniques]
+    with InputRows([rows for each in needs for rows in each.rows], len(runs)) as rows:
         wanted = Wanted(
             tensors=list(axes),
             watched=tensors_to_watch(graph),
@@ -115,6 +120,7 @@ def recover(
             readout=readout,
             edges=edges,
             device=device,
+            tokens={name for each in needs for name in each.tokens if name in axes},
         )
         plain = stats_from_observations(
             graph,
@@ -181,6 +187,9 @@ def _with_recovery(
     for name, gains in recovered.gains.items():
         if (gains != 1).any() or recovered.activations[name].offsets.any():
             histograms[name] = recovered.activations[name].histogram(gains)
+    token_noise: dict[str, dict[str, float]] = {}
+    for (layer, spec), noise in recovered.token_noise.items():
+        token_noise.setdefault(layer, {})[spec.scaling] = sum(noise)
     return replace(
         stats,
         histograms=histograms,
@@ -189,8 +198,10 @@ def _with_recovery(
             name: Sensitivity(recovered.units[name], curves[name].astype(np.float32), format)
             for name, format in evidence.formats.tensors.items()
         },
-        shares=_shares(evidence.edges, evidence.probe) if evidence.formats.tensors else {},
+        shares=evidence.shares if evidence.formats.tensors else {},
         weight_noise=recovered.weight_noise,
+        token_noise=token_noise,
+        scalings={name: spec.scaling for name, spec in recovered.inputs.items()},
         suspects=_suspects(evidence.probe, runs),
     )
 
@@ -227,15 +238,3 @@ def _unadjusted(evidence: Evidence) -> Recovered:
     layers = [layer for each in evidence.readers.values() for layer in each]
     recovered.weight_noise.update(each_layer(weight_noise, layers))
     return recovered
-
-
-def _shares(edges: Sequence[Edge], probe: Probe) -> dict[str, dict[str, float]]:
-    """How each tensor's noise divides among the nodes that read it."""
-    totals: dict[str, float] = {}
-    for edge in edges:
-        totals[edge.tensor] = totals.get(edge.tensor, 0.0) + float(probe.edges.get(edge, 0))
-    shares: dict[str, dict[str, float]] = {}
-    for edge in edges:
-        share = float(probe.edges.get(edge, 0)) / (totals[edge.tensor] or 1)
-        shares.setdefault(edge.node, {})[edge.tensor] = share
-    return shares

@@ -11,18 +11,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trtq.accuracy.recover.gptq import compensated
 from trtq.accuracy.recover.layer_inputs import LayerInputs
-from trtq.accuracy.recover.technique import Evidence, Needs, Recovered, Technique
+from trtq.accuracy.recover.technique import MOST_LAYERS, Evidence, Needs, Recovered, Technique
 from trtq.graph.constants import size_of
 from trtq.graph.layers import Weighted
 from trtq.graph.signature import Array
 from trtq.plan.edits import code_edit, narrowings
 from trtq.plan.plan import Edit
 from trtq.plan.scales import weight_scales
+from trtq.plan.token_scales import balanced_weight
 from trtq.system.progress import track
 from trtq.system.threads import each_layer
 from trtq.targets.formats import INT8, Format, QuantSpec
@@ -49,39 +51,61 @@ class WeightRounding(Technique):
         return Needs(rows=[(layer, count) for layer, count in counts if count])
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
+        """Each layer for the scaling that it has by default."""
         layers, specs = recovered.scaled_layers(evidence), evidence.formats.weights
-        noise, nodes = recovered.noise_after_sparing(), evidence.graph.by_name()
+        noise = sum(sorted(recovered.noises(evidence))[:-MOST_LAYERS])  # about what sparing leaves
+        nodes, narrowed = evidence.graph.by_name(), narrowings(recovered.adjustments)
 
         def pays(layer: Weighted) -> bool:
-            own, rows = recovered.weight_noise[layer.node.name], evidence.rows.count(layer)
-            return own * _ALL_NOISE_IS_WORTH >= noise * _work(layer, rows)
+            name, own = layer.node.name, recovered.weight_noise[layer.node.name]
+            if name in recovered.inputs:
+                own = recovered.token_noise[name, recovered.inputs[name]].weight
+            return own * _ALL_NOISE_IS_WORTH >= noise * _work(layer, evidence.rows.count(layer))
 
         able = [x for x, _ in self.needs([layer for layer, _ in layers], specs).rows]
         names = {x.node.name for x in able if specs[x.node.name].format is not INT8 or pays(x)}
-        alike: dict[tuple[str, bool, Hashable], list[Weighted]] = {}  # these share a covariance
+        alike: dict[_Reading, list[Weighted]] = {}
         for layer, tensor in layers:
-            if layer.node.name in names:
-                has_bias = evidence.has_bias(Weighted(nodes[layer.node.name], layer.slot))
-                key = tensor, has_bias, evidence.rows.reading(layer.node.name)
+            if (name := layer.node.name) in names:
+                has_bias = evidence.has_bias(Weighted(nodes[name], layer.slot))
+                per_token = recovered.inputs.get(name)
+                key = _Reading(tensor, has_bias, evidence.rows.reading(name), per_token)
                 alike.setdefault(key, []).append(layer)
-        narrowed = narrowings(recovered.adjustments)
 
-        def rounded(key: tuple[str, bool, Hashable]) -> list[tuple[Edit, float]]:
-            (tensor, has_bias, _), readers = key, alike[key]
-            # Bias correction removes the mean's error.
-            mean = evidence.activations[tensor].mean * has_bias
-            inputs = evidence.layer_inputs(readers[0], tensor, mean, recovered.gains[tensor])
-            if inputs is None:
-                return []
-            fits = (
-                _fit_layer(layer, specs[layer.node.name], narrowed.get(layer.node.name), inputs)
-                for layer in readers
-            )
+        def rounded(key: _Reading) -> list[tuple[Edit, float]]:
+            readers, gains, balance = alike[key], recovered.gains[key.tensor], None
+            mean = evidence.activations[key.tensor].mean
+            is_rotated = key.per_token is not None and key.per_token.rotated
+            if key.per_token is not None:
+                balance = recovered.balances[readers[0].node.name, key.per_token]
+                gains = gains * balance.gains
+            elif not key.has_bias:  # with one, bias correction removes the mean's error
+                mean = np.zeros_like(mean)
+            inputs = evidence.layer_inputs(readers[0], key.tensor, mean, gains, rotated=is_rotated)
+            fits = []
+            for layer in readers if inputs else ():
+                name, weight = layer.node.name, layer.weight.values
+                if 2 * np.count_nonzero(weight) <= weight.size:  # sparse kernels need its zeros
+                    continue
+                if balance is not None:
+                    weight = balanced_weight(weight, int(not layer.axis), balance.gains, is_rotated)
+                assert inputs is not None
+                fits.append(_fit_layer(layer, weight, specs[name], narrowed.get(name), inputs))
             return [fit for fit in fits if fit]
 
         for fits in track(each_layer(rounded, alike), "Rounding weights", len(alike)):
             for edit, noise_left in fits:
-                recovered.add(self, specs[edit.node], edit, noise_left)
+                per_token = recovered.inputs.get(edit.node)
+                recovered.add(self, specs[edit.node], edit, noise_left, per_token)
+
+
+class _Reading(NamedTuple):
+    """Layers that are alike in this share a covariance."""
+
+    tensor: str
+    has_bias: bool
+    rows: Hashable
+    per_token: QuantSpec | None
 
 
 def _rows_for(layer: Weighted, format: Format) -> int:
@@ -101,13 +125,11 @@ def _work(layer: Weighted, rows: int) -> float:
 
 
 def _fit_layer(
-    layer: Weighted, spec: QuantSpec, narrowing: Array | None, inputs: LayerInputs
+    layer: Weighted, weight: Array, spec: QuantSpec, narrowing: Array | None, inputs: LayerInputs
 ) -> tuple[Edit, float] | None:
     """The edit that moves its codes from the nearest ones, and the fraction of the rounding noise
     that is then left."""
-    weight, format = layer.weight.values, spec.format
-    if 2 * np.count_nonzero(weight) <= weight.size:  # pruned: sparse kernels need its zeros
-        return None
+    format = spec.format
 
     def as_columns(values: Array) -> Array:
         """[group, input and tap, output]"""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from trtq.graph.signature import Array, Shape
 from trtq.plan.edits import bias_input, scale_inputs
 from trtq.plan.placement import Edge
 from trtq.plan.plan import Adjustment, Edit, EditKind
+from trtq.plan.token_scales import Balance
 from trtq.targets.formats import UNSIGNED, QuantSpec
 
 MOST_LAYERS = 6  # that the guard spares by default
@@ -38,6 +40,14 @@ class Needs:
     """Statistics that are gathered only if a technique asks for them."""
 
     rows: Sequence[tuple[Weighted, int]] = ()  # so many of each of these layers' inputs
+    tokens: Collection[str] = ()  # tensors of which some tokens are kept, with their gradients
+
+
+class TokenNoise(NamedTuple):
+    """Of one layer with per-token scales."""
+
+    input: float
+    weight: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +78,25 @@ class Evidence:
         return bias_input(self.graph, layer.node) is not None
 
     def layer_inputs(
-        self, layer: Weighted, tensor: str, mean: Array, gains: Array
+        self, layer: Weighted, tensor: str, mean: Array, gains: Array, *, rotated: bool = False
     ) -> LayerInputs | None:
         """Its rows of `tensor`, less `mean` and times `gains`. None if it has too few."""
         rows, (first, second) = self.rows.read(layer), self.halves[tensor]
-        peaks = (first + second).largest
-        return None if rows is None else LayerInputs(rows, layer.groups, mean, gains, peaks)
+        if rows is None:
+            return None
+        return LayerInputs(rows, layer.groups, mean, gains, (first + second).largest, rotated)
+
+    @cached_property
+    def shares(self) -> dict[str, dict[str, float]]:
+        """By node and tensor: how each tensor's noise divides among the nodes that read it."""
+        squares = {edge: float(self.probe.edges.get(edge, 0)) for edge in self.edges}
+        totals: dict[str, float] = {}
+        for edge, each in squares.items():
+            totals[edge.tensor] = totals.get(edge.tensor, 0.0) + each
+        shares: dict[str, dict[str, float]] = {}
+        for edge, each in squares.items():
+            shares.setdefault(edge.node, {})[edge.tensor] = each / (totals[edge.tensor] or 1)
+        return shares
 
     def uncancelled(self, tensor: str) -> Array:
         """For each channel of a matrix product's input, the power that its weights' errors count
@@ -100,6 +123,10 @@ class Recovered:
     units: dict[str, float] = field(default_factory=dict)  # the largest value of its group
     curves: dict[str, Array] = field(default_factory=dict)  # its noise at THRESHOLDS * unit
     weight_noise: dict[str, float] = field(default_factory=dict)  # by layer
+    # By layer and way to scale its input, for those that read tokens.
+    balances: dict[tuple[str, QuantSpec], Balance] = field(default_factory=dict)
+    token_noise: dict[tuple[str, QuantSpec], TokenNoise] = field(default_factory=dict)
+    inputs: dict[str, QuantSpec] = field(default_factory=dict)  # those per token by default
     _shifted: list[tuple[str, Edge]] = field(default_factory=list)  # by which technique
 
     def predict_unsmoothed(self, group: Sequence[str]) -> None:
@@ -112,13 +139,15 @@ class Recovered:
                 *(activation.curve(half, ones, unit, np.inf) for half in (0, 1))
             )
 
-    def noise_after_sparing(self) -> float:
-        """Roughly: all but that of the few worst tensors and weights."""
-        noises = [
-            *(float(each.min()) for each in self.curves.values()),
-            *self.weight_noise.values(),
+    def noises(self, evidence: Evidence) -> list[float]:
+        """Of each tensor and weight, with the scales that the layers have by default."""
+        readers = evidence.readers.items()
+        per_token = {n for n, layers in readers if all(x.node.name in self.inputs for x in layers)}
+        return [
+            *(float(each.min()) for name, each in self.curves.items() if name not in per_token),
+            *(each for name, each in self.weight_noise.items() if name not in self.inputs),
+            *(each for key in self.inputs.items() for each in self.token_noise[key]),
         ]
-        return sum(sorted(noises)[:-MOST_LAYERS])
 
     def shift(self, by: Technique, edge: Edge, shifted: ActivationNoise) -> None:
         """Of the tensor on `edge`, which has a scale of its own."""
@@ -137,9 +166,25 @@ class Recovered:
             shifts.append(Adjustment(technique, (Edit(kind, node, values, slot),), None, (tensor,)))
         return (*shifts, *self.adjustments)
 
-    def add(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float = 1.0) -> None:
+    def add(
+        self,
+        by: Technique,
+        spec: QuantSpec,
+        edit: Edit,
+        noise_left: float = 1.0,
+        per_token: QuantSpec | None = None,
+    ) -> None:
         """An edit that serves one layer, whose weight is quantized by `spec`."""
         fitted_to = spec.format, spec.block_size
+        if per_token is not None:
+            self.adjustments.append(
+                Adjustment(by.name, (edit,), edit.node, (), *fitted_to, per_token)
+            )
+            before = self.token_noise[edit.node, per_token]
+            self.token_noise[edit.node, per_token] = before._replace(
+                weight=before.weight * noise_left
+            )
+            return
         self.adjustments.append(Adjustment(by.name, (edit,), edit.node, (), *fitted_to))
         self.weight_noise[edit.node] *= noise_left
 

@@ -23,6 +23,7 @@ from trtq.passes.normalize.lift_branches import lift_branches, share_equal_weigh
 from trtq.plan.edits import change_codes, scale_inputs, shift_outputs
 from trtq.plan.plan import Pair, TargetPlan
 from trtq.plan.shifts import apply_shifts
+from trtq.plan.token_scales import apply_token_scales, per_token_layers
 
 
 def lower(source: Graph, plan: TargetPlan) -> Graph:
@@ -30,6 +31,7 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
     graph = source.clone()
     shift_outputs(graph, plan.recovery)
     scale_inputs(graph, plan.recovery)
+    apply_token_scales(graph, per_token_layers(plan.choices), plan.recovery)
     apply_shifts(graph, plan.shifts)
     change_codes(graph, plan.recovery, plan.weight_pairs)
     offset_bias_rounding(graph, plan)

@@ -32,6 +32,7 @@ from trtq.passes.normalize.regularize_recurrent import name_omitted_outputs, put
 from trtq.passes.normalize.restate_resize import restate_resize
 from trtq.passes.normalize.retype_bounds import retype_bounds
 from trtq.passes.normalize.unflatten_softmax import unflatten_softmax
+from trtq.passes.normalize.unguard_softmax import unguard_softmax
 from trtq.passes.normalize.unroll_sequences import unroll_sequences
 from trtq.passes.normalize.widen_floats import widen_floats
 
@@ -85,6 +86,8 @@ def simplify(graph: Graph) -> Graph:
     fold_constants(graph)
     infer_types(graph)
     if einsum_to_matmul(graph):
+        infer_types(graph)
+    if unguard_softmax(graph):
         infer_types(graph)
     fold_padding(graph)
     fold_affine(graph)

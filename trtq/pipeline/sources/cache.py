@@ -49,7 +49,13 @@ def has_same_stats(cached: Cached, origin: Origin, settings: PlanSettings) -> bo
     operators may have changed in ways that nothing shows."""
 
     def gathered_by(origin: Origin, settings: PlanSettings) -> tuple[object, ...]:
-        how = settings.fast, settings.disabled, settings.custom_ops, settings.task
+        how = (
+            settings.fast,
+            settings.static_scales,
+            settings.disabled,
+            settings.custom_ops,
+            settings.task,
+        )
         return origin.digest, origin.device, how, settings.full_format
 
     entry = cached.entry

@@ -268,7 +268,7 @@ def _with_own_pairs(plan: Plan, own: Plan) -> Plan:
 def _refitted(graph: Graph, choices: Plan, stats: CalibrationStats, settings: PlanSettings) -> Plan:
     settings = replace(settings, method=choices.method, remainder=choices.remainder)
     settings = replace(settings, format=choices.format.name, block_size=choices.block_size)
-    plan = draft_plan(graph, choices.model, stats, choices.layers, settings)
+    plan = draft_plan(graph, choices.model, stats, choices.layers, settings, chooses_scalings=False)
     plan = plan.with_residuals(with_ranges(graph, plan, choices.residuals))
     return replace(plan, fp32=plan.fp32 | choices.fp32)
 

@@ -1,0 +1,199 @@
+"""Fit per-token scales and rotations, and take them where they add no kernel.
+
+With G the sum of g² in a channel and V its variance there, a rotated token's noise is about
+
+    sum(gain² V) * sum(G / gain²),
+
+which is least for gain = (G / V) ** 1/4. The weights' noise has the same form. Both ways to scale
+are fitted for every layer that reads tokens, so that the guard may take a dearer one later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtq.accuracy.recover.channels import MAX_GAIN, has_own_kernel
+from trtq.accuracy.recover.technique import (
+    Evidence,
+    Needs,
+    Recovered,
+    Technique,
+    TokenNoise,
+    shortened,
+)
+from trtq.graph import operators as ops
+from trtq.graph import rotation
+from trtq.graph.ir import constant_slot, made_by, producer
+from trtq.graph.layers import Weighted
+from trtq.graph.signature import Array
+from trtq.plan.attention import attention_blocks
+from trtq.plan.plan import Adjustment, Edit, EditKind
+from trtq.plan.precision import SAFE_PEAK
+from trtq.plan.token_scales import Balance, balanced_weight, why_not_per_token
+from trtq.system.threads import each_layer
+from trtq.targets.formats import INT8, PER_TOKEN, ROTATED, STATIC, QuantSpec
+
+_GOOD_ENOUGH = 10**-3.5  # of the whole model's noise: 35 dB needs nothing computed at run time
+_WORTHWHILE = 0.85  # of a tensor's and its weights' noise with the cheaper scaling
+_LEAST_SHARE = 1e-3  # of the model's noise, that it must also remove
+_STEP_NOISE = 1 / (12 * INT8.largest**2)  # of a value in a range of 1
+_EXACT_BITS = 11  # that FP16 holds
+_LEAST_RMS = 1 / 16  # of the balanced tensor, which keeps its tokens far above their least scale
+_LONGEST_NORM = 4  # nodes from its reduction to its result
+
+
+class TokenScales(Technique):
+    name = "token_scales"
+    summary = "layers scaled by token"
+
+    def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
+        able = (x for x in layers if specs[x.node.name].format is INT8 and _reads_tokens(x))
+        return Needs(tokens={layer.data.name for layer in able})
+
+    def fit(self, evidence: Evidence, recovered: Recovered) -> None:
+        readers: dict[str, list[Weighted]] = {}
+        for layer, tensor in recovered.scaled_layers(evidence):
+            if tensor in evidence.probe.tokens and not why_not_per_token(layer.node, PER_TOKEN):
+                readers.setdefault(tensor, []).append(layer)
+        whole, tensors = sum(recovered.noises(evidence)), evidence.graph.all_tensors()
+        projections = {block.projection for block in attention_blocks(evidence.graph)}
+
+        def fit_tensor(name: str) -> dict[QuantSpec, _Fit]:
+            able = [
+                x for x in (PER_TOKEN, ROTATED) if not why_not_per_token(readers[name][0].node, x)
+            ]
+            fits = {spec: _Fit(evidence, recovered, name, readers[name], spec) for spec in able}
+            return {spec: fit for spec, fit in fits.items() if fit.is_usable}
+
+        for name, fits in zip(readers, each_layer(fit_tensor, readers), strict=True):
+            names = [layer.node.name for layer in readers[name]]
+            best = STATIC
+            least = recovered.curves[name].min() + sum(recovered.weight_noise[n] for n in names)
+            for spec, fit in fits.items():
+                for each in names:
+                    self._add(recovered, each, spec, fit)
+                is_free = projections.issuperset(names) or _is_free(tensors[name], spec)
+                gains_enough = fit.total < min(_WORTHWHILE * least, least - _LEAST_SHARE * whole)
+                if is_free and gains_enough and whole > _GOOD_ENOUGH:
+                    best, least = spec, fit.total
+            recovered.inputs |= dict.fromkeys(names if best.per_token else (), best)
+
+    def _add(self, recovered: Recovered, layer: str, spec: QuantSpec, fit: _Fit) -> None:
+        edits = (
+            Edit(EditKind.CENTRE_TOKENS, layer, fit.balance.centres),
+            Edit(EditKind.BALANCE_TOKENS, layer, fit.balance.gains),
+        )
+        recovered.adjustments.append(Adjustment(self.name, edits, layer, activations=spec))
+        recovered.balances[layer, spec] = fit.balance
+        recovered.token_noise[layer, spec] = fit.noise[layer]
+
+
+class _Fit:
+    """Of the tensor `name`, for `layers` that have smoothing's gains in their weights."""
+
+    def __init__(
+        self,
+        evidence: Evidence,
+        recovered: Recovered,
+        name: str,
+        layers: Sequence[Weighted],
+        spec: QuantSpec,
+    ) -> None:
+        self._evidence, self._source = evidence, evidence.activations[name]
+        self._spec, self._rows = spec, evidence.probe.tokens[name]
+        self._squares, variances = self._source.weighted_moments()
+        gains = self._scaled_for_fp16(_even_gains(self._squares, variances), recovered.gains[name])
+
+        # What lowering sees is the smoothed tensor.
+        smoothing = recovered.gains[name]
+        self.balance = Balance(
+            shortened(self._source.mean * smoothing, _EXACT_BITS),
+            shortened(gains / smoothing, _EXACT_BITS),
+        )
+        self._gains = self.balance.gains * smoothing
+        own, nodes = self._noise_of_the_tensor(), evidence.graph.by_name()
+        shares = {x.node.name: evidence.shares[x.node.name][name] for x in layers}
+        self.noise = {
+            each: TokenNoise(own * share, self._noise_of_the_weight(Weighted(nodes[each], 1)))
+            for each, share in shares.items()
+        }
+        self.total = sum(map(sum, self.noise.values()))
+        sizes = np.abs(np.concatenate(self.balance))
+        self.is_usable = bool(np.isfinite(self.total) and sizes.max() < SAFE_PEAK)
+
+    def _scaled_for_fp16(self, gains: Array, smoothing: Array) -> Array:
+        """Their common factor is free. The weights keep their size, if the tensor then fits."""
+        source, squares = self._source, self._squares + 1e-60
+        factor = math.sqrt((squares / gains**2).sum() / (squares / smoothing**2).sum())
+        rms = math.sqrt((gains**2 * source.variance).mean()) + 1e-30
+        longest = np.linalg.norm(gains * (source.peak + np.abs(source.mean))) + 1e-30
+        return np.asarray(gains * min(max(factor, _LEAST_RMS / rms), SAFE_PEAK / longest))
+
+    def _noise_of_the_tensor(self) -> float:
+        values = (self._rows.values.astype(np.float32) - self._source.mean) * self._gains
+        values = rotation.rotated(values, 1) if self._spec.rotated else values
+        peaks = np.abs(values).max(1).astype(np.float64)
+        # A token's sum(g²) is taken to lie in the channels as all tokens' does.
+        spread = (self._squares / self._gains**2).sum() / max(self._squares.sum(), 1e-60)
+        return float(_STEP_NOISE * spread * (self._rows.weights @ peaks**2) / self._runs)
+
+    def _noise_of_the_weight(self, layer: Weighted) -> float:
+        axis, probe, name = int(not layer.axis), self._evidence.probe, layer.node.name
+        weight = balanced_weight(layer.weight.values, axis, self._gains, self._spec.rotated)
+        peaks = np.abs(weight).max(axis).astype(np.float64) * layer.node.attrs.get("alpha", 1.0)
+        averaging = probe.squares.get(name, 0) * (self._gains**2 * self._source.variance).sum()
+        adding_up = probe.coherent.get(name, 0) * (self._gains**2 * self._source.drift).sum()
+        return float(_STEP_NOISE * (peaks**2 * (averaging + adding_up)).sum() / self._runs)
+
+    @property
+    def _runs(self) -> int:
+        return max(self._evidence.probe.runs, 1)
+
+
+def _even_gains(squares: Array, variances: Array) -> Array:
+    """A channel that the samples left dead is credited with a little, since other data may not."""
+    squares, variances = (
+        x + 0.01 * np.median(x) + 1e-9 * x.mean() + 1e-60 for x in (squares, variances)
+    )
+    gains = (squares / variances) ** 0.25
+    return np.asarray(np.clip(gains / np.median(gains), 1 / MAX_GAIN, math.sqrt(MAX_GAIN)))
+
+
+def _reads_tokens(layer: Weighted) -> bool:
+    """A classifier's head reads one row for each sample, and has no work to speak of."""
+    if why_not_per_token(layer.node, PER_TOKEN):
+        return False
+    if layer.node.op == "MatMul" and len(layer.data.shape) > 2:
+        return True
+    source = _before_reshapes(layer.data)
+    shape = source.shape or ()
+    is_pooled = made_by(source) in ops.GLOBAL_POOLS | ops.POOLS
+    return len(shape) > 2 and shape[-1] == layer.input_channels and not is_pooled
+
+
+def _is_free(tensor: gs.Tensor, spec: QuantSpec) -> bool:
+    """Whether TensorRT-RTX joins the new nodes to the kernel that makes `tensor`. A rotation would
+    split a norm's in two."""
+    tensor = _before_reshapes(tensor)
+    return has_own_kernel(tensor) and not (spec.rotated and _is_a_norm(tensor, _LONGEST_NORM))
+
+
+def _before_reshapes(tensor: gs.Tensor) -> gs.Tensor:
+    while made_by(tensor) in ops.RESHAPES:
+        tensor = producer(tensor).inputs[0]
+    return tensor
+
+
+def _is_a_norm(tensor: gs.Tensor, depth: int) -> bool:
+    op = made_by(tensor) or ""
+    if op.endswith("Normalization") or op in ("Sqrt", "ReduceL2"):
+        return True
+    is_a_step = op in ("Mul", "Div", "Reciprocal", "Cast")
+    is_a_step |= op == "Add" and constant_slot(producer(tensor)) is not None
+    return (
+        is_a_step and depth > 0 and any(_is_a_norm(x, depth - 1) for x in producer(tensor).inputs)
+    )
