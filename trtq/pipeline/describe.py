@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 from trtq.accuracy.calibration.histogram import Histogram
 from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.recover.recovery import summarize
+from trtq.graph.modules import modules_of
 from trtq.graph.quantizers import formats_in
 from trtq.graph.signature import declared_shapes
 from trtq.graph.source import metadata_of
@@ -51,7 +53,7 @@ def describe(job: Job, prepared: Prepared, kept: Path | None = None) -> Report:
         target=plan.target.name,
         remainder=plan.choices.remainder,
         calibration=calibration,
-        layers=_layers(plan),
+        layers=_layers(plan, modules_of(model.standard)),
         planned_mac_share=_planned_share(plan) if calibration else None,
         fp32_pins=pins,
         ranges=tuple(
@@ -79,7 +81,7 @@ def _planned_share(plan: TargetPlan) -> float | None:
     return plan.choices.quantized_share if is_counted else None
 
 
-def _layers(plan: TargetPlan) -> tuple[Layer, ...]:
+def _layers(plan: TargetPlan, modules: Mapping[str, str]) -> tuple[Layer, ...]:
     layers = []
     for name, decision in plan.choices.layers.items():
         precision, reason, noise = decision.precision, decision.reason, decision.noise
@@ -92,6 +94,7 @@ def _layers(plan: TargetPlan) -> tuple[Layer, ...]:
             Layer(
                 name=name,
                 op=decision.op,
+                module=modules.get(name),
                 precision=precision,
                 reason=reason,
                 macs=decision.macs,

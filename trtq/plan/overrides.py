@@ -1,5 +1,5 @@
-"""The user's own choices: --exclude and --include, which are globs over the names and operators of
-nodes, and a plan from a file."""
+"""The user's own choices: --exclude and --include, which are globs over the names, operators and
+modules of nodes, and a plan from a file."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
+from trtq.graph.modules import modules_of
 from trtq.options import QuantizeOptions
 from trtq.plan.attention import attention_blocks
 from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
@@ -60,8 +61,9 @@ def overruled(
     """Apply the patterns to layers. `include` wins, so that it can make exceptions to `exclude`."""
     result, nodes = dict(decisions), graph.by_name()
     ops = {name: d.op for name, d in decisions.items()} | {n.name: n.op for n in graph.nodes}
+    modules = modules_of(graph)
     for pattern in exclude:
-        for name in _required(pattern, ops, "--exclude") & decisions.keys():
+        for name in _required(pattern, ops, modules, "--exclude") & decisions.keys():
             if result[name].kept_format:
                 raise InputError(
                     f"--exclude {pattern!r}: {name!r} came in {result[name].precision.upper()}, "
@@ -69,7 +71,7 @@ def overruled(
                 )
             result[name] = result[name].in_float(f"--exclude {pattern}", pinned=True, spared=False)
     for pattern in include:
-        names = _required(pattern, ops, "--include")
+        names = _required(pattern, ops, modules, "--include")
         matched = [nodes[name] for name in names & nodes.keys()]
         layers = [node for node in matched if can_be_quantized(node, format)]
         if not layers and (format.is_for_weights_alone or not any(map(residual_branch, matched))):
@@ -124,9 +126,10 @@ def warn_of_idle_excludes(
     layers += stored.quantized_layers if stored else []
     quantized = {*layers, *(() if format.is_for_weights_alone else residual_adds(graph, layers))}
     ops = {name: d.op for name, d in defaults.items()} | {n.name: n.op for n in graph.nodes}
-    included = {name for pattern in changes.include for name in _matches(pattern, ops)}
+    modules = modules_of(graph)
+    included = {name for pattern in changes.include for name in _matches(pattern, ops, modules)}
     for pattern in changes.exclude:
-        names = _required(pattern, ops, "--exclude")
+        names = _required(pattern, ops, modules, "--exclude")
         if not names & quantized:
             first = next(name for name in ops if name in names)
             reason = defaults[first].reason if first in defaults else f"it is a {ops[first]}"
@@ -146,8 +149,8 @@ def allowed_residuals(
 ) -> tuple[str, ...]:
     """`adds` without those that the patterns leave in float."""
     ops = dict.fromkeys(adds, "Add")
-    excluded = {name for pattern in exclude for name in _matches(pattern, ops)}
-    included = {name for pattern in include for name in _matches(pattern, ops)}
+    excluded = {name for pattern in exclude for name in _matches(pattern, ops, {})}
+    included = {name for pattern in include for name in _matches(pattern, ops, {})}
     return tuple(name for name in ops if name in included or name not in excluded)
 
 
@@ -220,22 +223,26 @@ def _require_known_names(
         warn(f"{origin} keeps {name!r} in FP32, and the model has no such node.")
 
 
-def _matches(pattern: str, ops: Mapping[str, str]) -> set[str]:
-    """A name also matches itself, whatever brackets it holds."""
+def _matches(pattern: str, ops: Mapping[str, str], modules: Mapping[str, str]) -> set[str]:
+    """A name also matches itself, whatever brackets it holds, and a module all that is in it."""
     return {
         name
         for name, op in ops.items()
-        if name == pattern or any(fnmatch.fnmatchcase(text, pattern) for text in (name, op))
+        if name == pattern
+        or any(fnmatch.fnmatchcase(text, pattern) for text in (name, op))
+        or (name in modules and fnmatch.fnmatchcase(f"{modules[name]}.", f"{pattern}.*"))
     }
 
 
-def _required(pattern: str, ops: Mapping[str, str], flag: str) -> set[str]:
-    if names := _matches(pattern, ops):
+def _required(
+    pattern: str, ops: Mapping[str, str], modules: Mapping[str, str], flag: str
+) -> set[str]:
+    if names := _matches(pattern, ops, modules):
         return names
-    known, word = [*dict.fromkeys(ops.values()), *ops], pattern.strip("*").lower()
-    close = [name for name in known if word in name.lower()][:3]
+    known = list(dict.fromkeys([*ops.values(), *modules.values(), *ops]))
+    close = [name for name in known if pattern.strip("*").lower() in name.lower()][:3]
     close = close or difflib.get_close_matches(pattern, known, 3, 0.5) or list(ops)[:3]
+    kinds = "name, operator or module" if modules else "name or operator"
     raise InputError(
-        f"{flag} {pattern!r} matches no node's name or operator. "
-        f"Did you mean {', '.join(map(repr, close))}?"
+        f"{flag} {pattern!r} matches no node's {kinds}. Did you mean {', '.join(map(repr, close))}?"
     )
