@@ -22,6 +22,7 @@ from trtq.graph import protos
 from trtq.graph.constants import LazyConstant
 from trtq.graph.convert import LARGE_ELEMENTS
 from trtq.graph.identity import WeightDigest, content_digest, digest_of_array, digest_of_range
+from trtq.graph.model_files import find_model_file
 from trtq.graph.signature import Array, Feed, TensorSpec
 from trtq.graph.stored_tensors import (
     check_sparse_sizes,
@@ -31,6 +32,7 @@ from trtq.graph.stored_tensors import (
     numpy_dtype,
 )
 from trtq.system.files import as_path
+from trtq.system.hub import HubAddress
 
 IN_MEMORY = "the model in memory"
 MAX_NESTING = 24
@@ -76,6 +78,7 @@ class ModelSource:
     weights: dict[str, gs.Constant]
     frozen: tuple[FrozenInput, ...] = ()
     unfrozen: ModelSource | None = None  # the user's model, if --freeze made this one of it
+    address: HubAddress | None = None  # if `path` is a copy of a file on the hub
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -85,7 +88,15 @@ class ModelSource:
     @property
     def name(self) -> str:
         """For messages and reports."""
-        return IN_MEMORY if self.path is None else str(self.path)
+        return IN_MEMORY if self.path is None else str(self.address or self.path)
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """Where its tokenizer and processor files may lie. Repositories keep theirs above onnx/."""
+        if self.path is None:
+            return ()
+        folder = self.path.parent
+        return (folder, folder / os.pardir) if folder.absolute().name == "onnx" else (folder,)
 
     @property
     def stem(self) -> str:
@@ -94,17 +105,19 @@ class ModelSource:
 
 
 def open_model(given: object, argument: str = "model") -> ModelSource:
-    """`given` is a path, a file's bytes, a ModelProto or a GraphSurgeon graph. It is only read.
+    """`given` is a path, a folder, an `hf://` address, a file's bytes, a ModelProto or a
+    GraphSurgeon graph. It is only read.
 
     A model in memory has the digest of the file that `onnx.save` would write, and its external
     data is looked for in the current folder.
     """
     if isinstance(given, (str, os.PathLike)):
-        path = as_path(given, argument)
-        name, folder = str(path), path.parent
+        found = find_model_file(as_path(given, argument))
+        path, address, name, folder = found.path, found.address, found.name, found.path.parent
         model, digest = _parse(_read(path), name)
+        found.fetch_beside(_external_locations(model) if address else ())
     else:
-        path, name, folder = None, IN_MEMORY, Path()
+        path, address, name, folder = None, None, IN_MEMORY, Path()
         model, digest = _parse(_serialized(given, argument), name)
     try:
         _check_nesting(model.graph, 0)
@@ -126,7 +139,9 @@ def open_model(given: object, argument: str = "model") -> ModelSource:
     outputs = tuple(filter(None, map(protos.spec_of, model.graph.output)))
     skeleton = onnx.ModelProto.FromString(model.SerializeToString())  # frees the parsed weights
     read = tuple(files) if path is None else (path, *files)
-    return ModelSource(path, read, digest.hexdigest(), content, inputs, outputs, skeleton, weights)
+    return ModelSource(
+        path, read, digest.hexdigest(), content, inputs, outputs, skeleton, weights, address=address
+    )
 
 
 def _serialized(given: object, argument: str) -> bytes:
@@ -149,10 +164,10 @@ def _serialized(given: object, argument: str) -> bytes:
 
 def _read(path: Path) -> bytes:
     try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give the .onnx file in it.")
         if not path.is_file():
-            raise InputError(f"there is no model file {path}. Check the path.")
+            could_be_an_id = len(path.parts) == 2 and not os.path.exists(path.parent)
+            hint = f" For a model on the hub, write hf://{path}." if could_be_an_id else ""
+            raise InputError(f"there is no model file {path}. Check the path.{hint}")
         if path.stat().st_size >= 1 << 31:
             raise InputError(
                 f"{path} is not an ONNX model: those end at 2 GB. If it holds a model's external "
@@ -273,6 +288,11 @@ def _remaining_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     for node in function_nodes + [node for graph in graphs for node in graph.node]:
         for attribute in node.attribute:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _external_locations(model: onnx.ModelProto) -> set[str]:
+    entries = (entry for tensor in _remaining_tensors(model) for entry in tensor.external_data)
+    return {str(entry.value) for entry in entries if entry.key == "location"}
 
 
 def _external_constant(tensor: TensorProto, file: Path, offset: int, length: int) -> gs.Constant:
