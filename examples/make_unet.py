@@ -13,6 +13,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from PIL import Image, ImageDraw
 from torch import nn
@@ -108,6 +109,9 @@ def main() -> None:
         opset_version=17,
         dynamo=False,
     )
+    exported = onnx.load(folder / "unet.onnx")
+    exported.metadata_props.add(key="trtq.preprocess", value="unit")
+    onnx.save(exported, folder / "unet.onnx")
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def test_dims_give_samples_their_batch_and_images_their_size():
     for index in range(4):
         Image.new("RGB", (10, 6), (index, 9, 9)).save(f"calib/{index}.png")
     for dims, fed in (("n=1:2:4", (2, 3, 6, 10)), ("h=12,w=4:16:20", (1, 3, 12, 16))):
-        entry = Path(quantize(dims=dims).calibration.cache_entry)
+        entry = Path(quantize(dims=dims, preprocess="unit").calibration.cache_entry)
         shapes = json.loads(gzip.decompress(entry.read_bytes()))["origin"]["shapes"]
         assert tuple(shapes["x"][1]) == fed
 

@@ -164,7 +164,7 @@ def test_other_forms_of_image(form):
 def test_an_image_of_rank_3(shape, raw):
     axis, channels = (0, 3) if shape[0] == 3 else (1, 1)
     classifier(shape, UNIT, lambda net, x: net.op("Unsqueeze", x, net.ints(axis)), channels)
-    report = quantize(output="raw.onnx", calib=photos(), raw_images=True)
+    report = quantize(output="raw.onnx", calib=photos(), preprocess="unit", raw_images=True)
     assert first_input("raw.onnx") == ("uint8", raw)
     compared = trtq.compare("model.onnx", "raw.onnx", data="photos")
     assert compared.accuracy.sqnr_db == pytest.approx(report.accuracy.sqnr_db, abs=1)

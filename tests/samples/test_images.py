@@ -15,6 +15,8 @@ GREY = RGB[..., 0]
 
 
 def load(source, shape=(1, 3, 6, 8), dtype="float32", **options):
+    if dtype == "float32":
+        options.setdefault("preprocess", "unit")
     return open_samples(source, [TensorSpec("x", np.dtype(dtype), shape)], DataOptions(**options))
 
 
@@ -24,11 +26,11 @@ def save(image, name="a.png", **settings):
     return name
 
 
-def test_the_default_is_rgb_over_255_exactly():
+def test_unit_is_rgb_over_255_exactly():
     samples = load(save(RGB))
     np.testing.assert_array_equal(samples[0]["x"][0], RGB.transpose(2, 0, 1) / np.float32(255))
     assert samples.preprocessing.startswith(
-        "RGB, stretched to 6x8, pixel / 255, NCHW; values from 0"
+        "RGB, stretched to 6x8, pixel / 255, NCHW, from --preprocess unit; values from 0"
     )
 
 
@@ -109,7 +111,7 @@ def test_stray_files_subfolders_and_links_change_nothing(caplog):
     assert messy.count == 3 and "labels.npy" in caplog.text
 
 
-def test_a_corrupt_image_is_named_unless_samples_stops_before_it():
+def test_a_corrupt_image_is_named_unless_samples_leaves_it_out():
     save(RGB, "data/1.png")
     Path("data/2.png").write_bytes(Path("data/1.png").read_bytes()[:90])
     with pytest.raises(InputError, match=r"data/2\.png"):

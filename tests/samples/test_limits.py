@@ -123,7 +123,7 @@ def test_images_within_the_limit_fit_in_memory_and_others_are_refused(side, code
     Image.new("P", (side, side)).save("images/0.png")
     for index in range(1, 4):
         os.link("images/0.png", f"images/{index}.png")
-    done = capped("quantize", "model.onnx", "--calib", "images", "--fast")
+    done = capped("quantize", "model.onnx", "--calib", "images", "--preprocess=unit", "--fast")
     assert (done.returncode, "over the limit" in done.stderr) == (code, bool(code)), done.stderr
 
 
@@ -131,7 +131,9 @@ def test_images_within_the_limit_fit_in_memory_and_others_are_refused(side, code
 def test_a_float_tiff_that_is_divided_by_255_gets_a_warning(scale, warns):
     save_model(CONV, w=(4, 3, 1, 1))
     Image.fromarray(np.full((8, 8), 0.5, np.float32)).save("a.tiff")
-    report = trtq.quantize("model.onnx", calib="a.tiff", pixel_scale=scale, fast=True)
+    report = trtq.quantize(
+        "model.onnx", calib="a.tiff", preprocess="unit", pixel_scale=scale, fast=True
+    )
     assert any("1 image(s) hold floats" in each for each in report.warnings) == warns
 
 

@@ -15,8 +15,8 @@ from trtq.options.option_types import BOOLEAN, SHAPES, number, one_of
 from trtq.options.shapes import SHAPE_FIELDS, Dims, ProfileFlags, each_profile
 
 DATA_HELP = (
-    "samples: a .npz, a .npy, a folder of those or of images, a .txt list of files, Polygraphy's "
-    "inputs .json, or a .py with load_data()"
+    "samples: a folder of images, sound or arrays, texts in a .txt or .jsonl, a .npz, a .npy, a "
+    ".txt list of files, Polygraphy's inputs .json, or a .py with load_data()"
 )
 
 
@@ -25,7 +25,23 @@ class DataOptions(Validated):
     """How samples become feeds."""
 
     samples: int | None = option(
-        None, number(int, 1), Group.SAMPLES, "use the first N samples only", "N"
+        None, number(int, 1), Group.SAMPLES, "use only N samples, spread over the data", "N"
+    )
+    preprocess: str | Path | None = option(
+        None,
+        types.PREPROCESS,
+        Group.SAMPLES,
+        f"how files become inputs: for images {', '.join(types.PRESET_NAMES)}; or the folder or "
+        "hub id with the model's tokenizer or processor (default: what the model brings)",
+        "NAME",
+    )
+    labels: str | Path | None = option(
+        None,
+        types.LABELS,
+        Group.SAMPLES,
+        "also score both models against labels: a CSV of file and class, a list of classes, a "
+        "COCO JSON, or the word folders",
+        "FILE",
     )
     pixel_scale: float | None = option(
         None,
@@ -47,17 +63,17 @@ class DataOptions(Validated):
         None,
         types.SIZE,
         Group.IMAGES,
-        "the image size, for a dynamic input (default: the opt shape, or the first image's)",
+        "the image size, for a dynamic input (default: the opt, the model's or the first image's)",
         "HxW",
     )
-    resize: str = option(
-        "stretch",
+    resize: str | None = option(
+        None,
         one_of("stretch", "crop", "letterbox"),
         Group.IMAGES,
-        "how images get their size (default: stretch)",
+        "how images get their size (default: as the preprocessing does, else stretch)",
     )
-    pad_value: float = option(
-        114.0, number(float, 0, 255), Group.IMAGES, "letterboxing's padding (default: 114)", "PIXEL"
+    pad_value: float | None = option(
+        None, number(float, 0, 255), Group.IMAGES, "letterboxing's padding (default: 114)", "PIXEL"
     )
     shapes: Mapping[str, Shape] | None = option(
         None, SHAPES, Group.SHAPES, "one shape for min, opt and max", "SPEC"

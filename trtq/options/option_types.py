@@ -21,6 +21,8 @@ from trtq.system.files import as_path
 from trtq.targets.target import find_target
 
 AGREEMENTS = ("top1", "boxes", "mask", "cosine")
+PRESET_NAMES = ("unit", "signed", "imagenet", "yolo", "caffe", "raw")
+CLASS_FOLDERS = "folders"
 _MIB = {"B": 2**-20, "K": 2**-10, "M": 1, "G": 2**10}
 _LARGEST = 2**63 - 1
 
@@ -170,6 +172,18 @@ def _read_metric(value: Any, flag: str) -> str | Path | Callable[..., float]:
     return path
 
 
+def _read_labels(value: Any, flag: str) -> str | Path:
+    return (
+        CLASS_FOLDERS if isinstance(value, str) and value == CLASS_FOLDERS else as_path(value, flag)
+    )
+
+
+def _read_preprocess(value: Any, flag: str) -> str | Path:
+    """Text may be a preset, a folder or a hub id. A path is always a folder."""
+    path = as_path(value, flag)
+    return value if isinstance(value, str) else path
+
+
 def _read_target(value: Any, flag: str) -> str:
     if not isinstance(value, str):  # as a number, 10.10 would be 10.1
         raise InputError(f'{flag} must be text, such as "10.3", not {shown(value)}.')
@@ -256,10 +270,12 @@ DIMS = several(parse_dims, Repeat.ADD_TO_PROFILE)
 CUSTOM_OPS = several(_read_custom_ops)
 FEEDBACK = OptionType(_read_feedback, repeat=Repeat.APPEND)
 FROZEN = OptionType(_read_frozen, repeat=Repeat.APPEND)
+LABELS = OptionType(_read_labels)
 METRIC = OptionType(_read_metric)
 PATH = OptionType(as_path)
 PATHS = several(as_path)
 PATTERNS = several(_read_pattern)
+PREPROCESS = OptionType(_read_preprocess)
 PROFILES = several(parse_profile, Repeat.START_PROFILE)
 SHAPES = OptionType(parse_shapes, repeat=Repeat.ADD_TO_PROFILE)
 SIZE = OptionType(_read_size)

@@ -17,6 +17,7 @@ from trtq.pipeline.found_interface import built_in_images
 from trtq.pipeline.model import Model
 from trtq.samples import pixels
 from trtq.samples.feedback import likely_pairs, pair_up
+from trtq.samples.preprocessing import known_recipe, stated_formula, stated_parts
 from trtq.samples.store import Samples
 from trtq.store.cache import Cached, Origin
 from trtq.system.progress import warn
@@ -51,9 +52,12 @@ def asked_interface(
             require_replaceable(model.standard, image)
             spec = specs[image.name]
             if samples is not None and origin is not None:
-                images.append(_by_the_samples(image, spec, options, samples, origin.formula))
+                images.append(
+                    _by_the_samples(image, spec, source, options, samples, origin.formula)
+                )
             else:
-                images.append(_without_samples(image, spec, options, cached if origin else None))
+                used = cached if origin else None
+                images.append(_without_samples(image, spec, source, options, used))
     fp16 = _fp16_tensors(source, options, [image.name for image in images])
     for output, name in fed_back.items():
         if _is_fp32_pair(source, output, name) and (output in fp16) != (name in fp16):
@@ -84,7 +88,7 @@ def _images(
 ) -> list[RawImage]:
     inputs = source.inputs
     images = pixels.image_inputs(inputs, fed_back.values())
-    if not images and origin and origin.preprocessing and inputs[0].dtype.kind == "f":
+    if not images and origin and _had_image_files(origin) and inputs[0].dtype.kind == "f":
         grey = pixels.as_image(inputs[0], is_surely_one=True)  # since image files fed it
         images = [grey] if grey else []
     if not images:
@@ -95,35 +99,48 @@ def _images(
     return images
 
 
+def _had_image_files(origin: Origin) -> bool:
+    return origin.preprocessing is not None and origin.preprocessed == "images"
+
+
 def _by_the_samples(
     image: RawImage,
     spec: TensorSpec,
+    source: ModelSource,
     options: QuantizeOptions,
     samples: Samples,
     earlier: PixelFormula | None,
 ) -> RawImage:
     """`earlier` is the formula that the cache has for these very samples."""
-    formula, are_arrays = pixels.stated_formula(options, spec), samples.preprocessing is None
-    if are_arrays and earlier and not pixels.stated_parts(options):
+    if samples.account.formula is not None:
+        return pixels.with_formula(image, samples.account.formula, spec)
+    if earlier and not stated_parts(options):
         formula = earlier
+    else:
+        known = known_recipe(options, spec, source)
+        formula = known.formula if known else stated_formula(options, spec)
     image = pixels.with_formula(image, formula, spec)
-    if are_arrays:
-        pixels.check_samples(samples, image)
+    pixels.check_samples(samples, image)
     return image
 
 
 def _without_samples(
-    image: RawImage, spec: TensorSpec, options: QuantizeOptions, cached: Cached | None
+    image: RawImage,
+    spec: TensorSpec,
+    source: ModelSource,
+    options: QuantizeOptions,
+    cached: Cached | None,
 ) -> RawImage:
-    """The cache's formula, or the flags'. No default is assumed, as none could be checked."""
+    """The cache's formula, the flags' or the model's. No default could be checked."""
     owner = f"the cache entry {cached.path}" if cached else ""
     if cached and cached.entry.origin.formula:
         pixels.require_same_formula(options, cached.entry.origin.formula, owner)
         return pixels.with_formula(image, cached.entry.origin.formula, spec)
-    image = pixels.with_formula(image, pixels.stated_formula(options, spec), spec)
+    known = known_recipe(options, spec, source)
+    image = pixels.with_formula(image, known.formula if known else PixelFormula(), spec)
     if spec.dtype == np.uint8:
         return image
-    if not given_flags(options, "pixel_scale", "mean", "std"):
+    if known is None:
         cause = f"{owner} does not record it" if cached else "there are no samples to show it"
         raise InputError(
             f"--raw-images needs the preprocessing of input {image.name!r}, and {cause}. State it "

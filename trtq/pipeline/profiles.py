@@ -40,10 +40,12 @@ def choose_profiles(
     *,
     has_samples: bool,
     image_size: Shape | None = None,
+    phases: Sequence[Profile] = (),
 ) -> tuple[Profile, ...]:
     """One for each of `asked`, or none if the model's inputs are static.
 
     `seen` are the shapes of the samples, or without `has_samples` those that the cache remembers.
+    Where nothing is asked, each of a decoder's `phases` gets a profile.
     """
     inputs = model.source.inputs
     named = [with_names(flags, inputs) for flags in asked]
@@ -53,7 +55,13 @@ def choose_profiles(
         if len(named) > 1:
             warn(f"the inputs of {model.source.name} are static, so the engine has one profile.")
         return ()
-    seen = {spec.name: seen[spec.name] for spec in inputs if _is_usable(spec, seen)}
+    if phases and not any(named):
+        return tuple(
+            _ProfileChooser(model, phase, has_samples).choose(
+                named[0], None, f" of profile {number}"
+            )
+            for number, phase in enumerate(phases)
+        )
     chooser = _ProfileChooser(model, seen, has_samples)
     profiles = []
     for number, flags in enumerate(named):
@@ -84,6 +92,7 @@ def _is_usable(spec: TensorSpec, seen: Profile) -> bool:
 class _ProfileChooser:
     def __init__(self, model: Model, seen: Profile, has_samples: bool) -> None:
         self._model, self._inputs = model, model.source.inputs
+        seen = {spec.name: seen[spec.name] for spec in self._inputs if _is_usable(spec, seen)}
         self._seen, self._sample = seen, shapes_at(seen, 1)
         self._has_samples = has_samples
         self._misfits: dict[tuple[Shape, ...], Misfit | None] = {}

@@ -30,9 +30,10 @@ from trtq.plan.plan import AS_WRITTEN
 from trtq.plan.settings import UNQUANTIZED, PlanSettings, resolve_settings
 from trtq.plan.size_inputs import decides_a_shape
 from trtq.samples import profile
+from trtq.samples.decoding import find_decoder
 from trtq.samples.feedback import pair_up
 from trtq.samples.pixel_shapes import in_model_layout
-from trtq.samples.pixels import stated_formula
+from trtq.samples.prompts import phases
 from trtq.samples.store import Samples
 from trtq.samples.synthetic import synthetic_samples
 from trtq.store import cache
@@ -130,7 +131,7 @@ def open_request(model: Model, options: QuantizeOptions, *, quantizes: bool) -> 
                 origin = replace(origin, formula=cached.entry.origin.formula)
         interface = asked_interface(model, options, origin, samples, cached)
         if origin and samples is not None:
-            formula = _formula_of(samples, interface, options) or origin.formula
+            formula = _formula_of(samples, interface) or origin.formula
             origin = replace(origin, formula=formula)
         profiles = choose_profiles(
             model,
@@ -138,6 +139,7 @@ def open_request(model: Model, options: QuantizeOptions, *, quantizes: bool) -> 
             origin.shapes if origin else {},
             has_samples=samples is not None,
             image_size=options.size,
+            phases=_phases(model.source, origin),
         )
         yield Request(
             source=source,
@@ -197,6 +199,14 @@ def _asked_profiles(options: DataOptions, cached: Cached | None) -> tuple[Profil
         raise InputError(f"the shapes in the cache entry {cached.path}: {error}") from None
 
 
+def _phases(source: ModelSource, origin: Origin | None) -> Sequence[Profile]:
+    """Of a decoder that made its own samples of prompts."""
+    decoder = find_decoder(source.inputs, source.outputs)
+    if decoder is None or origin is None or origin.preprocessed != "text":
+        return ()
+    return phases(decoder, origin.shapes)
+
+
 def _origin_of(model: Model, samples: Samples, advice: Sequence[str], device: str) -> Origin:
     return Origin(
         digest=samples.digest,
@@ -204,6 +214,7 @@ def _origin_of(model: Model, samples: Samples, advice: Sequence[str], device: st
         samples=samples.count,
         names=samples.names_digest(),
         preprocessing=samples.preprocessing,
+        preprocessed=samples.account.kind if samples.preprocessing else Origin.preprocessed,
         device=device,
         feedback=dict(samples.stream.pairs) if samples.stream else {},
         warnings=(*samples.warnings, *advice),
@@ -219,12 +230,10 @@ def size_inputs(model: Model) -> list[TensorSpec]:
     return [spec for spec in inputs if spec.name in names]
 
 
-def _formula_of(
-    samples: Samples, interface: Interface, options: DataOptions
-) -> PixelFormula | None:
+def _formula_of(samples: Samples, interface: Interface) -> PixelFormula | None:
     """Of image files, or of arrays that were checked against it for --raw-images."""
-    if samples.preprocessing is not None:
-        return stated_formula(options, samples.inputs[0])
+    if samples.account.formula is not None:
+        return samples.account.formula
     return interface.raw_images[0].formula if interface.raw_images else None
 
 
@@ -249,8 +258,7 @@ def check_outputs(
     read = paths_among(
         [*source.files, options.config, *options.plugins, *options.custom_ops, *also_read]
     )
-    if isinstance(options.metric, Path):
-        read.append(options.metric)
+    read += [each for each in (options.metric, options.labels) if isinstance(each, Path)]
     if kind_of_calib(options.calib) is not Source.SYNTHETIC:
         read += data_files(options.calib, written, options.samples)
     if options.plan and options.plan != options.save_plan:

@@ -14,7 +14,8 @@ from fractions import Fraction
 
 from trtq.errors import InputError
 from trtq.graph.signature import Shape, TensorSpec
-from trtq.samples.matching import shape_error
+from trtq.samples.limits import MAX_SAMPLE_BYTES, MAX_SAMPLES
+from trtq.samples.matching import is_float, shape_error
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,32 @@ def cut_arrays(
         f"{where}: the inputs hold different numbers of samples: {held}. Give each input the same "
         "number of runs along axis 0. A dynamic batch takes 1 row per run, or what --shapes says."
     )
+
+
+def uncut(
+    inputs: Sequence[TensorSpec], given: Sequence[Shape], wanted: Mapping[str, Shape], where: str
+) -> Cut | None:
+    """The arrays as they were given. None where a flag or the model says that axis 0 is a batch:
+    by a size of 1, or by that name on anything but a table of floats."""
+    arrays = [
+        _as_rows(spec, shape, wanted.get(spec.name), where)
+        for spec, shape in zip(inputs, given, strict=True)
+    ]
+    for array in (array for array in arrays if array.is_dynamic):
+        could_be_points = len(array.rest) <= 1 and is_float(array.spec.dtype)
+        is_named_a_batch = "batch" in str(array.lead).lower() and not could_be_points
+        if is_named_a_batch or wanted.get(array.spec.name, ())[:1] == (1,):
+            return None
+    return _as_given(arrays) if any(array.is_dynamic for array in arrays) else None
+
+
+def check_size(spec: TensorSpec, shape: Shape, per_run: int, itemsize: int, where: str) -> None:
+    size = math.prod(shape) * per_run * max(itemsize, spec.dtype.itemsize)
+    if size > MAX_SAMPLE_BYTES or per_run > MAX_SAMPLES:
+        raise InputError(
+            f"{where}: one run of input {spec.name!r} would be {per_run:,} of {list(shape)}, over "
+            f"the limit of {MAX_SAMPLE_BYTES >> 30} GiB. Use smaller samples or a smaller batch."
+        )
 
 
 def _as_rows(spec: TensorSpec, got: Shape, wanted: Shape | None, where: str) -> _Rows:

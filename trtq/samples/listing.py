@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trtq.errors import InputError
+from trtq.graph.signature import TensorSpec
+from trtq.samples.readers import ARRAYS, IMAGES, READERS, SOUND, TEXT, reader_of
 from trtq.samples.text import numbered_lines, read_error
 from trtq.system.progress import warn
 
-ARRAY_SUFFIXES = (".npy", ".npz")
-IMAGE_SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".tga"),
-)
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini")
 
 
 def is_array_file(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES
+    return path.suffix.lower() in ARRAYS.suffixes
 
 
 def is_image_file(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+    return path.suffix.lower() in IMAGES.suffixes
 
 
 def require_reachable(path: Path) -> None:
@@ -37,28 +35,34 @@ def require_reachable(path: Path) -> None:
         return
 
 
-def files_in_folder(folder: Path, *, quiet: bool = False) -> list[Path]:
-    """The images or the arrays under `folder`, whichever there are more of."""
+def files_in_folder(
+    folder: Path, inputs: Sequence[TensorSpec] | None = None, *, quiet: bool = False
+) -> list[Path]:
+    """Those of the kind that there are most of, among the kinds that could feed `inputs`.
+
+    Text comes last, since any folder may have a note or a list.
+    """
     found = list(_walk(folder, set()))
-    images, arrays = list(filter(is_image_file, found)), list(filter(is_array_file, found))
-    if not images and not arrays:
+    counts = Counter(map(reader_of, found))
+    kinds = [x for x in READERS if counts[x] and (inputs is None or not x.suits or x.suits(inputs))]
+    kinds = [x for x in kinds if x is not TEXT] or kinds or [x for x in (SOUND,) if counts[x]]
+    if not kinds:
         raise InputError(
-            f"{folder} holds no samples: no images (.png, .jpg, ...) and no .npy or .npz files. "
-            "Check the path."
+            f"{folder} holds no samples: no images (.png, .jpg, ...), no sound (.wav, .flac) and "
+            "no .npy or .npz files. Check the path."
         )
-    if len(images) == len(arrays):
+    reader = max(kinds, key=lambda each: counts[each])
+    if reader is IMAGES and counts[IMAGES] == counts[ARRAYS]:
         raise InputError(
             f"{folder} holds as many images as arrays, so it is not clear which are the samples. "
             "Separate them, or name the samples in a .txt list."
         )
-    chosen = max(images, arrays, key=len)
-    if not quiet and (stray := sorted(set(found) - set(chosen))):
+    if not quiet and (stray := sorted(path for path in found if reader_of(path) is not reader)):
         names = ", ".join(path.name for path in stray[:3])
         if len(stray) > 3:
             names += ", ..."
-        kind = "images" if chosen is images else "arrays"
-        warn(f"skipped {len(stray)} file(s) in {folder} that are not {kind}: {names}")
-    return chosen
+        warn(f"skipped {len(stray)} file(s) in {folder} that are not {reader.kind}: {names}")
+    return [path for path in found if reader_of(path) is reader]
 
 
 def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
@@ -84,6 +88,18 @@ def _natural(name: str) -> tuple[list[str], str]:
     return [part.zfill(20) if index % 2 else part for index, part in enumerate(parts)], name
 
 
+def names_a_sample(line: str) -> bool:
+    """Whether a line ends as the name of a file of arrays, of an image or of sound does."""
+    suffixes = (*ARRAYS.suffixes, *IMAGES.suffixes, *SOUND.suffixes)
+    return any(spelling.lower().endswith(suffixes) for spelling in _spellings(line))
+
+
+def is_a_list(text: str) -> bool:
+    """Whether most of its first lines name files, and are no sentences."""
+    lines = [line for _, line in numbered_lines(text[:20_000]) if not line.lstrip().startswith("#")]
+    return 2 * sum(map(names_a_sample, lines)) > len(lines)
+
+
 def files_in_list(path: Path, text: str, limit: int | None) -> list[Path]:
     """The files that a list names, one a line, relative to the list or else the current folder."""
     files: list[Path] = []
@@ -100,7 +116,7 @@ def files_in_list(path: Path, text: str, limit: int | None) -> list[Path]:
                 "line, absolute or relative to the list."
             )
     if not files:
-        raise InputError(f"{path} lists no files. Write one image, .npy or .npz a line.")
+        raise InputError(f"{path} lists no files. Write one image, sound, .npy or .npz a line.")
     return files
 
 

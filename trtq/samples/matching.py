@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -18,6 +19,16 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def is_number(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
+
+
+class Extremes:
+    def __init__(self) -> None:
+        self.lowest, self.highest = math.inf, -math.inf
+
+    def update(self, values: Array) -> None:
+        if values.size:
+            self.lowest = min(self.lowest, float(values.min()))
+            self.highest = max(self.highest, float(values.max()))
 
 
 def describe_inputs(inputs: Sequence[TensorSpec]) -> str:

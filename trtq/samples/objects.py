@@ -12,9 +12,11 @@ import numpy as np
 from trtq.errors import InputError
 from trtq.graph.signature import TensorSpec
 from trtq.samples.columns import Column, FileColumn, MemoryColumn
+from trtq.samples.json_feeds import read_feeds
 from trtq.samples.matching import describe_inputs
 from trtq.samples.scripts import importing_beside, load_function, users_code
 
+Items = Generator[tuple[str | Path, Any], None, None]  # each feed, after its file or its name
 _END = object()
 
 
@@ -29,7 +31,7 @@ def describe(source: Any) -> str:
     return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
 
 
-def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
+def items_of(source: Any, label: str) -> Items:
     """Each feed of `source`, with words for where it is. Nothing is pulled before it is needed."""
     iterable = hasattr(source, "__iter__") or hasattr(source, "__getitem__")
     if callable(source) and not iterable and not hasattr(source, "get_next"):
@@ -57,8 +59,11 @@ def items_of(source: Any, label: str) -> Generator[tuple[str, Any], None, None]:
         yield where, item
 
 
-def script_items(path: Path) -> Generator[tuple[str, Any], None, None]:
-    """The feeds of a script's `load_data()`."""
+def items_in_file(path: Path) -> Items:
+    """The feeds of Polygraphy's .json, or of a script's `load_data()`."""
+    if path.suffix.lower() == ".json":
+        yield from items_of(read_feeds(path), str(path))
+        return
     with importing_beside(path):  # a generator imports as it goes
         yield from items_of(load_function(path, "load_data"), str(path))
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from trtq.errors import InputError
-from trtq.graph.interface import BYTE_SCALE, PixelFormula, RawImage
+from trtq.graph.interface import PixelFormula, RawImage
 from trtq.graph.signature import Array, TensorSpec
 from trtq.options import DataOptions, flag_of, is_given
 from trtq.samples.matching import describe_inputs, is_float
+from trtq.samples.preprocessing import stated_parts
 from trtq.samples.store import Samples
 from trtq.system.progress import warn
 
-FORMULA_OPTIONS = ("pixel_scale", "mean", "std", "bgr")
-STATE_THE_FORMULA = "with --pixel-scale, --mean, --std and --bgr (--pixel-scale 1/255 for 0 to 1)"
+STATE_THE_FORMULA = (
+    "with --preprocess, or --pixel-scale, --mean, --std and --bgr (--pixel-scale 1/255 for 0 to 1)"
+)
 _CHANNELS = (1, 3, 4)
 _RUNS_CHECKED = 32
 _WHOLE = 0.2  # off a whole pixel; FP16 arrays are off by up to 255 / 2**11
@@ -59,16 +60,6 @@ def no_image_error(inputs: Sequence[TensorSpec]) -> InputError:
     )
 
 
-def stated_formula(options: DataOptions, spec: TensorSpec) -> PixelFormula:
-    """What the flags mean for image files that feed `spec`."""
-    usual_scale = BYTE_SCALE if is_float(spec.dtype) else 1.0
-    return replace(PixelFormula(pixel_scale=usual_scale), **stated_parts(options))
-
-
-def stated_parts(options: DataOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in FORMULA_OPTIONS if is_given(options, name)}
-
-
 def require_same_formula(options: DataOptions, known: PixelFormula, owner: str) -> None:
     """Refuse a flag that contradicts what `owner` was made with."""
     for name, value in stated_parts(options).items():
@@ -76,8 +67,9 @@ def require_same_formula(options: DataOptions, known: PixelFormula, owner: str) 
         is_comparable = 1 in (np.size(own), np.size(value)) or np.size(own) == np.size(value)
         if not (is_comparable and np.allclose(value, own, rtol=1e-5, atol=0)):
             order = "BGR" if known.bgr else "RGB"
+            flag = flag_of(name if is_given(options, name) else "preprocess")
             raise InputError(
-                f"{flag_of(name)} contradicts {owner}, which was made for {order} and {known}. "
+                f"{flag} contradicts {owner}, which was made for {order} and {known}. "
                 "Drop the flag, or calibrate the original model again with it."
             )
 

@@ -147,6 +147,34 @@ def for_reading(options: DataOptions, inputs: Sequence[TensorSpec]) -> DataOptio
     return DataOptions(**own)
 
 
+def size_ranges(
+    inputs: Sequence[TensorSpec], options: DataOptions, spec: TensorSpec, axis: int
+) -> list[tuple[int, int | None]]:
+    """For each profile, the least and the most that an axis may be. None where nothing says."""
+    dim = spec.shape[axis] if spec.shape and -len(spec.shape) <= axis < len(spec.shape) else "?"
+    if isinstance(dim, int):
+        return [(dim, dim)]
+    ranges = []
+    for asked in options.asked_profiles():
+        flags = with_names(asked, inputs)
+        low, usual, high = (
+            shapes[spec.name][axis]
+            if shapes.get(spec.name)
+            else _symbols(inputs, flags, end).get(dim)
+            for end, shapes in enumerate(flags.ends)
+        )
+        ranges.append(((usual or 0) if low is None else low, usual if high is None else high))
+    return ranges
+
+
+def length_range(
+    inputs: Sequence[TensorSpec], options: DataOptions, spec: TensorSpec, axis: int
+) -> tuple[int, int | None]:
+    """That of `size_ranges` which reaches furthest."""
+    ranges = size_ranges(inputs, options, spec, axis)
+    return max(ranges, key=lambda each: math.inf if each[1] is None else each[1])
+
+
 def draft_profile(
     inputs: Sequence[TensorSpec], flags: ProfileFlags, seen: Profile, size: Shape | None = None
 ) -> ProfileDraft:

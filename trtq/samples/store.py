@@ -9,15 +9,18 @@ import hashlib
 from array import array as packed
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trtq.errors import InputError
+from trtq.graph.interface import PixelFormula
 from trtq.graph.signature import Array, Feed, Shape, TensorSpec
 from trtq.graph.source import FrozenInput
 from trtq.samples.columns import Piece
+from trtq.samples.decoding import Decoder
 from trtq.samples.feedback import Stream
 from trtq.samples.limits import MAX_SAMPLES
 from trtq.samples.matching import cast, checked_cast
@@ -39,12 +42,12 @@ class _Form(NamedTuple):
 
 
 class Store:
-    """Collects samples as a source gives them. `prepare` turns what is stored into input values."""
+    """Collects samples as a source gives them. `prepare` turns what is kept into input values."""
 
     def __init__(self, inputs: Sequence[TensorSpec], frozen: Sequence[FrozenInput] = ()) -> None:
         self.inputs, self.frozen = tuple(inputs), tuple(frozen)
         self.columns = (*inputs, *(each.spec for each in frozen))
-        self.prepare: Callable[[Array], Array] = lambda array: array
+        self.prepare: dict[str, Callable[[Array], Array]] = {}
         self.forms: dict[_Form, packed[int]] = {}  # the samples of each form
         self.count = 0
         self.provenances: list[Provenance] = []  # of each sample
@@ -67,7 +70,7 @@ class Store:
                 self._places.extend((_ABSENT, 0))
                 continue
             array, storage, offset = piece
-            value = checked_cast(self.prepare(array), spec, where)
+            value = checked_cast(self._prepared(array, spec), spec, where)
             content.update(str(value.shape).encode())
             content.update(bytes_of(value))
             values[spec.name] = value
@@ -96,7 +99,10 @@ class Store:
         place = 2 * (sample * len(self.columns) + column)
         storage, dtype, shape = self._layouts[self._places[place]]
         array = storage.read(self._places[place + 1], dtype, shape)
-        return cast(self.prepare(array), self.columns[column])
+        return cast(self._prepared(array, self.columns[column]), self.columns[column])
+
+    def _prepared(self, array: Array, spec: TensorSpec) -> Array:
+        return self.prepare[spec.name](array) if spec.name in self.prepare else array
 
     def close(self) -> None:
         self._spool.close()
@@ -107,6 +113,22 @@ def too_many(where: str) -> InputError:
         f"{where}: there are over {MAX_SAMPLES:,} samples, which is the limit. A few hundred are "
         "enough to calibrate: pass --samples 500."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """How samples were read. `preprocessing` holds no path and no sample, and is None for arrays.
+
+    `total` is how many the source has, whatever --samples took, if that is known. `formula` is
+    that of image files, and `decoder` the one that made its own `stream` of prompts.
+    """
+
+    total: int | None = None
+    kind: str = "arrays"
+    preprocessing: str | None = None
+    formula: PixelFormula | None = None
+    stream: Stream | None = None
+    decoder: Decoder | None = None
 
 
 class Samples:
@@ -125,17 +147,18 @@ class Samples:
         self,
         store: Store,
         description: str,
-        preprocessing: str | None = None,
+        account: Account,
         warnings: Iterable[str] = (),
         *,
         is_synthetic: bool = False,
         in_file_order: bool = False,
-        stream: Stream | None = None,
     ) -> None:
+        self.account, stream = account, account.stream
+        in_file_order = in_file_order or stream is not None
         self.inputs, self.is_synthetic, self.stream = store.inputs, is_synthetic, stream
         self._store, self.frozen = store, store.frozen
         self.description = description
-        self.preprocessing = preprocessing
+        self.preprocessing = account.preprocessing
         self.warnings = tuple(warnings)
         self.count = store.count
         self.rows_per_run = max(form.per_run for form in store.forms)

@@ -14,7 +14,7 @@ from trtq.samples.columns import Piece
 from trtq.samples.limits import MAX_SAMPLE_BYTES
 from trtq.samples.matching import is_float
 from trtq.samples.provenance import Provenance
-from trtq.samples.store import Samples, Store
+from trtq.samples.store import Account, Samples, Store
 
 _RUNS = 2
 
@@ -39,7 +39,7 @@ def synthetic_samples(inputs: Sequence[TensorSpec], shapes: Mapping[str, Shape])
             for spec, shape in zip(inputs, fed, strict=True)
         ]
         store.add(pieces, 1, True, Provenance("synthetic data"))
-    return Samples(store, "synthetic data", is_synthetic=True)
+    return Samples(store, "synthetic data", Account(), is_synthetic=True)
 
 
 def _values(spec: TensorSpec, shape: Shape, length: int, generator: np.random.Generator) -> Array:

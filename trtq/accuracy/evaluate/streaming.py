@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,14 +41,8 @@ def streamed_samples(samples: Samples, reference: Runner, pairs: Mapping[str, st
     except BaseException:
         store.close()
         raise
-    return Samples(
-        store,
-        samples.description,
-        samples.preprocessing,
-        samples.warnings,
-        in_file_order=True,
-        stream=Stream(pairs, fed),
-    )
+    account = replace(samples.account, stream=Stream(pairs, fed))
+    return Samples(store, samples.description, account, samples.warnings)
 
 
 def stream_through(runner: Runner, samples: Samples, runs: Sequence[int]) -> Iterator[Feed]:
