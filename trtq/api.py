@@ -1,7 +1,8 @@
 """The public functions. Each validates its keywords and hands over to a command.
 
-A model is the path of an ONNX file, the file's bytes, an `onnx.ModelProto`, or a GraphSurgeon
-graph. It is never modified.
+A model is the path of an ONNX file or of its folder, an `hf://` address, the file's bytes, an
+`onnx.ModelProto`, a GraphSurgeon graph, or beside samples a `torch.nn.Module`. It is never
+modified.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, get_type_hints
 
 from trtq.errors import InputError
 from trtq.options import (
@@ -38,12 +40,16 @@ if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
     from typing_extensions import Unpack
 
-    ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto | gs.Graph
+    class _TorchModule(Protocol):
+        def named_modules(self) -> Any: ...
+
+    ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto | gs.Graph | _TorchModule
 else:  # naming the classes would load onnx
     ModelLike = Any
 
 Frozen: TypeAlias = Any  # as the keyword `freeze` of `build`
 F = TypeVar("F", bound=Callable[..., Any])
+_Options = TypeVar("_Options", bound=QuantizeOptions)
 
 
 def _lists_keywords(options: type, keywords: type) -> Callable[[F], F]:
@@ -81,13 +87,15 @@ def build(
     """Build a TensorRT engine, and write its report beside it.
 
     Args:
-        model: an ONNX file's path or bytes, an `onnx.ModelProto` or a GraphSurgeon graph
+        model: an ONNX file's path, folder, `hf://` address or bytes, an `onnx.ModelProto`, a
+            GraphSurgeon graph, or with `calib` a `torch.nn.Module`
         output: the engine (default: MODEL.int8.engine, or named after another format)
         options: a set of keywords; those given beside it overrule it
     """
     given = _merged("build", options, {**keywords, "output": output})
     output = given.pop("output", None)
     chosen = make_options(BuildOptions, given)
+    model, chosen = _as_onnx(model, chosen)
     from trtq.commands.build import run_build
 
     report = run_build(model, _optional_path(output, "output"), chosen)
@@ -107,7 +115,8 @@ def quantize(
     """Write a Q/DQ model. This needs no TensorRT.
 
     Args:
-        model: an ONNX file's path or bytes, an `onnx.ModelProto` or a GraphSurgeon graph
+        model: an ONNX file's path, folder, `hf://` address or bytes, an `onnx.ModelProto`, a
+            GraphSurgeon graph, or with `calib` a `torch.nn.Module`
         output: the Q/DQ model (default: MODEL.int8.onnx, or named after another format)
         options: a set of keywords; those given beside it overrule it
     """
@@ -119,6 +128,7 @@ def quantize(
             f"TensorRT-RTX does not support --sparsity={chosen.sparsity}. Drop it, or give a "
             "--target of mainline TensorRT."
         )
+    model, chosen = _as_onnx(model, chosen)
     from trtq.commands.quantize import run_quantize
 
     return run_quantize(model, _optional_path(output, "output"), chosen)
@@ -136,7 +146,8 @@ def calibrate(
     """Fill the cache from `calib`, so that later builds need no data.
 
     Args:
-        model: an ONNX file's path or bytes, an `onnx.ModelProto` or a GraphSurgeon graph
+        model: an ONNX file's path, folder, `hf://` address or bytes, an `onnx.ModelProto`, a
+            GraphSurgeon graph, or with `calib` a `torch.nn.Module`
         export_table: also write TensorRT's text cache here
         table_version: the TensorRT that it is for, as in "10.3.0" (default: the one installed)
         options: a set of keywords; those given beside it overrule it
@@ -145,6 +156,7 @@ def calibrate(
     given = _merged("calibrate", options, {**keywords, **arguments})
     export_table, table_version = (given.pop(name, None) for name in arguments)
     chosen = make_options(QuantizeOptions, given)
+    model, chosen = _as_onnx(model, chosen)
     from trtq.commands.calibrate import run_calibrate
 
     table = _optional_path(export_table, "--export-table")
@@ -189,7 +201,10 @@ def compare(
     """
     chosen = make_options(DataOptions, _merged("compare", None, keywords))
     from trtq.commands.compare import run_compare
+    from trtq.pipeline.torch_module import export_module, is_module
 
+    if is_module(model):
+        model, data, chosen = export_module(model, data, chosen)
     return run_compare(model, other, data, chosen)
 
 
@@ -270,6 +285,15 @@ def _merged(
     from trtq.store.config_file import with_config
 
     return with_config(as_path(given["config"], "--config"), command, given)
+
+
+def _as_onnx(model: ModelLike, options: _Options) -> tuple[ModelLike, _Options]:
+    from trtq.pipeline.torch_module import export_module, is_module
+
+    if not is_module(model):
+        return model, options
+    exported, calib, options = export_module(model, options.calib, options)
+    return exported, replace(options, calib=calib)
 
 
 def _optional_path(value: PathLike | None, name: str) -> Path | None:
