@@ -93,7 +93,7 @@ def calibrator() -> str:
         raise Missed(f"the example does not parse: {parser.get_error(0).desc()}")
     config.set_flag(trt.BuilderFlag.INT8)
     (spec,) = open_model(MODEL).inputs
-    with open_samples(IMAGES, [spec], DataOptions()) as samples:
+    with open_samples(IMAGES, [spec], DataOptions(preprocess="unit")) as samples:
         shapes = {spec.name: samples[0][spec.name].shape}
     network.get_input(0).shape = shapes[spec.name]
     with trtq.EntropyCalibrator(MODEL, IMAGES, cache="unet.cache", shapes=shapes) as entropy:
@@ -119,7 +119,7 @@ def implicit() -> str:
 
 def engine() -> str:
     report = _build_example()
-    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions()) as samples:
+    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions(preprocess="unit")) as samples:
         agreement_db = _agreement_db(ENGINE, QUANTIZED, samples)
     share = _share(report)
     return _judge(
@@ -133,7 +133,7 @@ def engine() -> str:
 def fp8() -> str:
     """The example has convolutions, whose FP8 engines have been known to build and then crash."""
     backend = _require_format("fp8")
-    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions()) as samples:
+    with open_samples(IMAGES, open_model(MODEL).inputs, DataOptions(preprocess="unit")) as samples:
         return _against_its_simulation("fp8", MODEL, IMAGES, samples, backend)
 
 

@@ -22,7 +22,8 @@ class Calibration:
     data: str | None = None  # the data or table; for `cache`, the data behind the entry
     samples: int | None = None
     method: str | None = None
-    preprocessing: str | None = None  # for images: what was applied, and the resulting range
+    preprocessing: str | None = None  # for files: what was applied, and the resulting range
+    preprocessed: str = "images"  # what that made the inputs of: images, text or sound
     format: str = "int8"  # as asked, as `fp8` or `fp8+int8`; for `model`, what its layers have
     cache_entry: str | None = None  # the entry that was read or written
     cache_entry_bytes: int | None = None  # if this run kept one
@@ -35,6 +36,7 @@ class Layer:
 
     name: str
     op: str
+    module: str | None = None  # its path in PyTorch, where the exporter recorded it
     precision: str
     reason: str
     compiled: str | None = None
@@ -297,6 +299,7 @@ class Comparison:
     accuracy: Accuracy
     layers: tuple[Layer, ...] = ()
     preprocessing: str | None = None
+    preprocessed: str = "images"  # what that made the inputs of: images, text or sound
     warnings: tuple[str, ...] = ()
 
 

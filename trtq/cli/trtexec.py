@@ -148,7 +148,7 @@ def io_options(words: Sequence[str], arguments: Mapping[str, Any]) -> dict[str, 
     asked = {word.partition("=")[0]: _io_types(word) for word in words}
     model, wants_fp16 = arguments["model"], any("float16" in each for each in asked.values())
     if not asked or not Path(model).is_file():  # the build says so; a pipe can be read only once
-        if wants_fp16 and Path(model).exists():
+        if wants_fp16 and (Path(model).exists() or model.startswith("hf://")):
             raise InputError(f"{words[0]} needs the model as a file. Use --io fp16.")
         return {}
     from trtq.graph.source import open_model

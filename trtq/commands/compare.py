@@ -16,6 +16,7 @@ from trtq.engine.tensorrt.run.engine import Engine
 from trtq.errors import InputError
 from trtq.graph.interface import Interface
 from trtq.graph.layers import layer_macs
+from trtq.graph.modules import modules_of
 from trtq.graph.signature import TensorSpec
 from trtq.graph.source import ModelSource, open_model
 from trtq.graph.types import static_shapes
@@ -77,6 +78,7 @@ def run_compare(given: object, other: object, data: object, options: DataOptions
         accuracy=accuracy,
         layers=tuple(sorted(quantized, key=lambda layer: (layer.sqnr_db is None, layer.sqnr_db))),
         preprocessing=samples.preprocessing,
+        preprocessed=samples.account.kind if samples.preprocessing else Comparison.preprocessed,
         warnings=tuple(warnings),
     )
 
@@ -152,11 +154,13 @@ def _compare_model(
             ) from None
     noise = layer_noise(graph, samples, runs, judge.weights, device)
     regularize(graph)
+    modules = modules_of(model.standard)
     decisions = decisions_in(graph, layer_macs(graph, {**static_shapes(graph), **shapes}))
     return accuracy, [
         Layer(
             name=name,
             op=decision.op,
+            module=modules.get(name),
             precision=decision.precision,
             reason=decision.reason,
             macs=decision.macs,

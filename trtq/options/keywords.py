@@ -26,13 +26,15 @@ class _PluginKeyword(TypedDict, total=False):
 
 class DataKeywords(_SharedKeywords, total=False):
     samples: int | None
+    preprocess: PathLike | None
+    labels: PathLike | None
     pixel_scale: float | None
     mean: float | Sequence[float] | str | None
     std: float | Sequence[float] | str | None
     bgr: bool
     size: int | Sequence[int] | str | None
-    resize: str
-    pad_value: float
+    resize: str | None
+    pad_value: float | None
     min_shapes: Shapes | None
     opt_shapes: Shapes | None
     max_shapes: Shapes | None

@@ -16,6 +16,7 @@ from trtq.graph.source import ModelSource, metadata_of
 from trtq.options import DataOptions
 from trtq.passes.lower.interface import METADATA_KEY
 from trtq.samples import pixels
+from trtq.samples.preprocessing import stated_formula
 from trtq.store import codec
 from trtq.store.report_file import read_report, report_beside
 
@@ -39,7 +40,7 @@ def found_interface(
                 f"input {spec.name!r} is {theirs[spec.name]} in {label}, and {spec} in "
                 f"{source.name}. Compare a model with its own original."
             )
-        formula = pixels.stated_formula(options, spec)
+        formula = stated_formula(options, spec)
         for recorded in (each for each in _recorded(other) if each.name == spec.name):
             pixels.require_same_formula(options, recorded.formula, label)
             formula = recorded.formula

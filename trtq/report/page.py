@@ -264,7 +264,7 @@ def _layers(layers: Sequence[Layer]) -> str:
             (
                 _row_style(layer),
                 (
-                    layer.name,
+                    f"{layer.name} ({layer.module})" if layer.module else layer.name,
                     layer.op,
                     layer.precision.upper(),
                     (layer.compiled or "-").upper(),

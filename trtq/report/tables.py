@@ -60,7 +60,11 @@ def format_comparison(comparison: Comparison) -> str:
     if comparison.accuracy.outputs:
         parts.append(_table(output_rows(comparison.accuracy)))
     ranked = [
-        (layer.name, layer.op, f"{layer.sqnr_db:.1f}")
+        (
+            f"{layer.name} ({layer.module})" if layer.module else layer.name,
+            layer.op,
+            f"{layer.sqnr_db:.1f}",
+        )
         for layer in comparison.layers
         if layer.sqnr_db is not None
     ]

@@ -84,7 +84,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if calibration := report.calibration:
         rows.append(("Scales", _scales(calibration)))
         if calibration.preprocessing:
-            rows.append(("Images", calibration.preprocessing))
+            rows.append((calibration.preprocessed.title(), calibration.preprocessing))
         if calibration.recovery:
             rows.append(("Recovery", "; ".join(calibration.recovery)))
     rows += _layers(report)
@@ -127,7 +127,7 @@ def _interface(interface: Interface) -> list[tuple[str, str]]:
 def comparison_facts(comparison: Comparison) -> list[tuple[str, str]]:
     rows = [("Float", comparison.model), ("Compared", comparison.other)]
     if comparison.preprocessing:
-        rows.append(("Images", comparison.preprocessing))
+        rows.append((comparison.preprocessed.title(), comparison.preprocessing))
     return rows + _accuracy(comparison.accuracy)
 
 

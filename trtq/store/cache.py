@@ -50,6 +50,7 @@ class Origin:
     samples: int
     names: str = ""  # a digest of what each sample is called
     preprocessing: str | None = None
+    preprocessed: str = "images"  # what that made the inputs of: images, text or sound
     formula: PixelFormula | None = None  # that made the images, where that is known
     device: str = "cpu"
     feedback: dict[str, str] = field(default_factory=dict)  # the input that each output fed

@@ -193,6 +193,10 @@ def _read_value(value: Any, kind: types.OptionType, key: str, folder: Path) -> A
     if kind is not types.BOOLEAN and any(isinstance(item, bool) for item in items):
         raise InputError(f"{key} takes a value, not true or false.")
     names_files = kind in (types.PATH, types.PATHS, types.METRIC, types.ANYTHING, types.CUSTOM_OPS)
+    if kind is types.LABELS:
+        names_files = value != types.CLASS_FOLDERS
+    elif kind is types.PREPROCESS and isinstance(value, str) and value not in types.PRESET_NAMES:
+        names_files = os.path.exists(folder / os.path.expanduser(value))  # or else it is a hub id
     if names_files or kind is types.PATTERNS:
         if not all(isinstance(item, str) and item for item in items):
             raise InputError(f"{key} must be text in quotes, not {types.shown(value)}.")

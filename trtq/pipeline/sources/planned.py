@@ -43,4 +43,5 @@ def provenance(source: Source, origin: Origin, method: str | None) -> Calibratio
         samples=origin.samples,
         method=method,
         preprocessing=origin.preprocessing,
+        preprocessed=origin.preprocessed,
     )

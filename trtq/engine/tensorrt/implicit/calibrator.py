@@ -74,6 +74,7 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
         *,
         cache: str | os.PathLike[str] | None = None,
         shapes: str | Mapping[str, Sequence[int]] | None = None,
+        preprocess: str | os.PathLike[str] | None = None,
     ) -> None:
         self._start()
         from trtq.engine.tensorrt.implicit.calibrator_cache import CacheFile, table_for
@@ -81,7 +82,7 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
         from trtq.samples.loading import open_samples
         from trtq.samples.profile import with_input_names
 
-        options = make_options(DataOptions, {"shapes": shapes})
+        options = make_options(DataOptions, {"shapes": shapes, "preprocess": preprocess})
         if data is None and cache is None:
             raise InputError("the calibrator has nothing to go on. Pass data, or cache=.")
         source = open_model(model)
@@ -89,7 +90,8 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
         with contextlib.ExitStack() as resources:
             samples = None
             if data is not None:
-                samples = resources.enter_context(open_samples(data, source.inputs, options))
+                opened = open_samples(data, source.inputs, options, model=source)
+                samples = resources.enter_context(opened)
                 for warning in samples.warnings:
                     log.warning("%s", warning)
             if cache is not None:
