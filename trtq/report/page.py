@@ -177,7 +177,7 @@ def _layer_rows(chosen: Iterable[Layer], layers: Iterable[Layer]) -> Rows:
         (
             _row_style(layer),
             (
-                layer.name,
+                f"{layer.name} ({layer.module})" if layer.module else layer.name,
                 layer.op,
                 layer.precision.upper(),
                 (layer.compiled or "-").upper(),
