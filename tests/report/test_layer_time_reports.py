@@ -1,10 +1,10 @@
 """Time by layer, as it is printed and drawn."""
 
-import html
 import json
 from dataclasses import replace
 from pathlib import Path
 
+import markupsafe
 import pytest
 
 from tests.report.test_reports import report, timing
@@ -49,7 +49,7 @@ def test_names_stay_text(in_a_build):
     write_report(replace(report(), timing=timed) if in_a_build else [timed], Path("t.html"))
     page = Path("t.html").read_text()
     assert "<script" not in page and "\x1b" not in page
-    assert f"<td>{html.escape(MARKUP)}" in page and "<h2>Time by layer: &lt;" in page
+    assert f"<td>{markupsafe.escape(MARKUP)}" in page and "<h2>Time by layer: &lt;" in page
 
 
 def test_a_report_reads_back_with_layers_and_from_before_them():

@@ -49,8 +49,8 @@ class CompareOptions(DataOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_drop is not None and self.metric is None:
-            raise InputError("--max-drop needs a --metric to hold. Give both.")
+        if self.max_drop is not None and self.metric is None and self.labels is None:
+            raise InputError("--max-drop needs a --metric or --labels to hold. Give one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,8 +222,8 @@ class QuantizeOptions(CompareOptions):
             raise InputError("--block-size needs --int4. Add it.")
         if self.block_size not in (None, 64, 128):
             raise InputError(f"--block-size {self.block_size}: TensorRT takes 64 or 128.")
-        if self.fast and (self.metric is not None or self.min_sqnr is not None):
-            raise InputError("--fast skips the guard that --min-sqnr and --metric set. Drop one.")
+        for flag in given_flags(self, "min_sqnr", "metric", "labels") if self.fast else ():
+            raise InputError(f"--fast skips the guard and all measuring, which {flag} needs. Drop one.")
         if self.io_tensors and self.io != "fp16":
             raise InputError("--io-tensors needs --io fp16. Add it.")
         for path in self.report:

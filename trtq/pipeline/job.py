@@ -13,12 +13,15 @@ from trtq.accuracy.evaluate.goals import Goals
 from trtq.accuracy.evaluate.judge import Criteria
 from trtq.accuracy.evaluate.user_metric import UserMetric, load_metric
 from trtq.accuracy.tasks.find_task import require_kind
+from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.options import BuildOptions, CompareOptions, QuantizeOptions, given_flags
 from trtq.pipeline.model import Model, float_graph, users_graph
 from trtq.pipeline.request import Request, open_request
 from trtq.plan.settings import UNQUANTIZED
+from trtq.samples.labels import class_names_of, read_labels
 from trtq.samples.split import judged_runs, split_runs
+from trtq.samples.store import Samples
 
 OptionsT = TypeVar("OptionsT", bound=QuantizeOptions)
 OptionsT_co = TypeVar("OptionsT_co", bound=QuantizeOptions, covariant=True)
@@ -46,6 +49,8 @@ class AnyJob(Generic[OptionsT_co]):
             floor_db=self.request.settings.min_sqnr, max_drop=options.max_drop, flags=flags
         )
         if samples is None:
+            if options.labels:
+                raise InputError("--labels needs the samples that it labels. Give them in --calib.")
             return Evaluator(model.standard, goals)
         split = split_runs(samples)
         held_out: bool | None = split.held_out
@@ -56,7 +61,7 @@ class AnyJob(Generic[OptionsT_co]):
             held_out = False  # TensorRT calibrates on every sample
         evaluator = Evaluator(
             model.standard if model.is_quantized else self.graph,
-            with_criteria(goals, model, options),
+            with_criteria(goals, model, options, samples),
             samples,
             runs,
             held_out=held_out,
@@ -83,9 +88,15 @@ def criteria_for(model: Model, device: str) -> Criteria:
     return Criteria(original=users_graph(model), is_quantized=model.is_quantized, device=device)
 
 
-def with_criteria(goals: Goals, model: Model, options: CompareOptions) -> Goals:
-    """Loads the user's metric, and runs it on the model if it has data of its own."""
-    criteria = replace(criteria_for(model, options.device), is_required=bool(goals.flags))
+def with_criteria(goals: Goals, model: Model, options: CompareOptions, samples: Samples) -> Goals:
+    """Reads the labels, loads the user's metric, and runs that if it has data of its own."""
+    names = class_names_of(model.source) if options.labels else None
+    criteria = replace(
+        criteria_for(model, options.device),
+        is_required=bool(goals.flags),
+        labels=read_labels(options.labels, samples, names) if options.labels else None,
+        class_names=names or {},
+    )
     if isinstance(options.metric, str):
         require_kind(options.metric, needs_agreement=options.max_drop is not None)
     if options.metric is None or isinstance(options.metric, str):

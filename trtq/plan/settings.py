@@ -16,6 +16,7 @@ from trtq.targets.formats import FORMATS, INT8, Format
 # Not public: the names of recovery techniques to leave out, with commas, for benchmarks.
 DISABLE_VARIABLE = "TRTQ_DISABLE"
 METHODS = ("auto", "max", "percentile", "entropy", "mse")
+LABELS = "labels"  # how `metric` begins where the guard holds their score
 UNQUANTIZED = "fp16"  # the format of a float engine's settings
 
 
@@ -86,6 +87,8 @@ def resolve_settings(
     if options.metric is not None:
         given["metric"] = f"{code_digest(options.metric)} {options.max_drop}"
         given["task"] = options.metric if isinstance(options.metric, str) else None
+    if options.labels is not None and options.max_drop is not None:
+        given["metric"] = f"{LABELS} {given.get('metric', options.max_drop)}"
     if options.custom_ops:
         given["custom_ops"] = tuple(map(code_digest, options.custom_ops))
     if not calibrates:

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from tests.nets import Net
+from trtq.accuracy.calibration.padding import Counted, Padding
 from trtq.accuracy.evaluate import gradient
+from trtq.accuracy.evaluate.readout import Readout
+from trtq.accuracy.tasks.task import Clues
 from trtq.graph.source import open_model
 from trtq.ort.session import Session
 from trtq.ort.survey import survey
@@ -61,6 +64,13 @@ EXACT = {
 }
 
 
+def as_it_is(graph, feed):
+    """A readout of the one output."""
+    values = Session(graph.clone())(feed)
+    clues = Clues(graph=graph, judged=tuple(values), feed=feed, values=values, runs=None, run=None)
+    return Readout(clues, [], Padding(), Counted()).with_weights(dict.fromkeys(values, np.ones(1)))
+
+
 def prepared(make, monkeypatch):
     net = Net(runs=1)
     net.save(make(net, net.op("Identity", net.input("x", SHAPE), name="entry")))
@@ -71,7 +81,8 @@ def prepared(make, monkeypatch):
         gradient._Backward, "_direction", lambda self, *_: self._write.tensor(direction)
     )
     edges = [Edge("entry", 0, "x")]
-    backward = gradient._Backward(graph.clone(), survey(graph, feed), {output: 1}, edges, True)
+    readout = as_it_is(graph, feed)
+    backward = gradient._Backward(graph.clone(), survey(graph, feed), readout, edges, True)
     slopes = backward.read(Session(backward.graph)(feed | {"seed": np.array(0)})).slopes["x"]
     session = Session(graph)
     return net, slopes, lambda x: (session({"x": x})[output].astype(float) * direction).sum()
@@ -93,10 +104,12 @@ def test_the_backward_pass_grows_in_step_with_a_concat():
         net = Net(runs=1)
         x = net.op("Identity", net.input("x", SHAPE), name="entry")
         parts = [net.op("Mul", x, 2.0 + index) for index in range(branches)]
-        net.save(output := net.op("Concat", *parts, axis=1))
+        net.save(net.op("Concat", *parts, axis=1))
         graph, edges = load_standard(open_model(Path("model.onnx"))), [Edge("entry", 0, "x")]
         shapes = survey(graph, net.data)
-        return len(gradient._Backward(graph, shapes, {output: np.ones(1)}, edges, True).graph.nodes)
+        return len(
+            gradient._Backward(graph, shapes, as_it_is(graph, net.data), edges, True).graph.nodes
+        )
 
     assert node_count(100) <= 10 * node_count(10)
 

@@ -12,7 +12,7 @@ from trtq.accuracy.guard.search import fewest_needed
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
 from trtq.plan.plan import Decision, Plan, ScaleGroup
-from trtq.results import Accuracy, OutputAccuracy
+from trtq.results import Accuracy, Agreement, OutputAccuracy
 from trtq.targets.formats import INT8, QuantSpec
 
 FLOAT_NOISE = 1e-6
@@ -88,7 +88,30 @@ def test_a_plan_is_not_picked_for_a_score_that_is_better_by_chance():
     plan = plan_of(tiny=(1, 1e-4), stem=(900, 0.01), body=(1000, 0.001))
     scores = {3: 0.9799, 2: 0.985, 1: 0.995, 0: 1.0}
     metric = MetricTarget(lambda each: scores[len(each.plan.quantized_layers)], 1, max_drop=0.02)
-    assert held(guard(metric=metric), plan).plan.quantized_layers == ["body"]
+    assert "stem" not in held(guard(metric=metric), plan).plan.quantized_layers
+
+
+def test_a_search_on_a_metric_takes_back_the_layers_that_do_not_move_it():
+    plan = plan_of(**{f"loud{n}": (10, 0.002) for n in range(6)}, quiet=(10, 0.001))
+    metric = MetricTarget(lambda each: float("quiet" not in each.plan.quantized_layers), 1, 0.1)
+    assert len(held(guard(metric=metric), plan).plan.quantized_layers) == 6
+
+
+@pytest.mark.parametrize(("count", "is_chance"), [(20, True), (2000, False)])
+def test_nearly_all_layers_are_not_given_up_for_a_gain_within_the_noise(count, is_chance):
+    def measure(plan, label):
+        agreement = Agreement(
+            kind="boxes", value=0.9 if plan.quantized_layers else 0.99, count=count
+        )
+        return Accuracy(sqnr_db=-10 * math.log10(noise_of(plan)), agreement=agreement)
+
+    metric = MetricTarget(lambda each: each.accuracy.agreement.value, 1, max_drop=0.02)
+    each = Guard(Graph(onnx.ModelProto(), 19), measure, 15, metric)
+    if is_chance:
+        with pytest.raises(CheckError, match="gain nothing beyond the noise of 20 cases"):
+            held(each, PLAN)
+    else:
+        assert held(each, PLAN).plan.quantized_layers == []
 
 
 @pytest.mark.parametrize("harmed", [{7}, {40, 41, 42}, {3, 190}])

@@ -8,9 +8,15 @@ import pytest
 
 import trtq
 from tests.nets import TOKENS, Net, Result, quantize, run, small_cnn
-from trtq.accuracy.tasks.agreement import Mask
-from trtq.accuracy.tasks.box_layouts import find_boxes
+from trtq.accuracy.calibration.padding import Counted
+from trtq.accuracy.tasks.detection import Detection
+from trtq.accuracy.tasks.segmentation import Segmentation
+from trtq.accuracy.tasks.task import Case, Clues
 from trtq.report.terminal import format_summary
+
+
+def case(want, got):
+    return Case(run=0, feed={}, want=want, got=got, counted=Counted())
 
 
 def pooled(net):
@@ -85,8 +91,13 @@ def test_top1_and_cosine_agree_with_plain_arithmetic():
 def test_a_masks_agreement_is_its_mean_iou():
     want = np.array([[[0, 0, 1, 1], [0, 0, 1, 1]]])
     got = np.array([[[0, 1, 1, 1], [0, 1, 1, 1]]])
-    assert Mask(("y",), None).compare({"y": want}, {"y": got}) == (2 / 4 + 4 / 6, 2)
-    assert Mask(("y",), 0.5).compare({"y": want * 0.9}, {"y": got * 0.6}) == (4 / 6, 1)
+    assert Segmentation(outputs=("y",), threshold=None).compare(case({"y": want}, {"y": got})) == (
+        2 / 4 + 4 / 6,
+        2,
+    )
+    assert Segmentation(outputs=("y",), threshold=0.5).compare(
+        case({"y": want * 0.9}, {"y": got * 0.6})
+    ) == (4 / 6, 1)
 
 
 def scene(size=1.0, label=1):
@@ -128,13 +139,16 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("is_reversed", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_of_boxes_sees_loose_boxes_and_wrong_classes(layout):
+def test_each_layout_of_boxes_sees_loose_boxes_and_wrong_classes(layout, is_reversed):
     want = LAYOUTS[layout](*scene())
-    task = find_boxes([want], list(want), is_asked=False)
+    want = dict(reversed(want.items())) if is_reversed else want
+    clues = Clues(graph=None, judged=(), feed={}, values=want, runs=lambda: [want], run=None)
+    task = next(filter(None, (Detection.find(clues, name, is_asked=False) for name in want)))
 
     def agreement(**changes):
-        agreeing, count = task.compare(want, LAYOUTS[layout](*scene(**changes)))
+        agreeing, count = task.compare(case(want, LAYOUTS[layout](*scene(**changes))))
         assert count == 24
         return agreeing / count
 

@@ -62,6 +62,7 @@ class Evaluator:
         self._graph, self._runs, self._held_out = graph, runs, held_out
         self._simulates = not fast
         self._known: dict[str, Accuracy] = {}
+        self._labelled: set[str] = set()  # keys scored in this run: an entry's labels may differ
         self._judge: Judge | None = None
         self._in_fp16: Agreement | None = None
         self._stack = contextlib.ExitStack()
@@ -137,17 +138,18 @@ class Evaluator:
         return self._known[variant.key]
 
     def scored(self, variant: Variant) -> Accuracy:
-        """With the metric, if the user gave one."""
-        accuracy, metric = self.accuracy(variant), self.goals.metric
-        if not self._has_a_metric or accuracy.metric is not None or not self.can_measure:
-            return accuracy
-        score = metric.score(variant.simulated()) if metric else None
-        self._known[variant.key] = self._with_metric(accuracy, score)
-        return self._known[variant.key]
+        """With the user's metric and labels, if there are any."""
+        accuracy = self.accuracy(variant)
+        lacks_the_metric = self._has_a_metric and accuracy.metric is None
+        lacks_the_labels = self.goals.criteria.labels and variant.key not in self._labelled
+        if self.can_measure and (lacks_the_metric or lacks_the_labels):
+            accuracy = self._known[variant.key] = self._with_scores(accuracy, variant.simulated())
+            self._labelled.add(variant.key)
+        return accuracy
 
     def of_the_file(self, variant: Variant, written: Graph) -> Accuracy:
         """Where the `written` graph is not the one that is simulated, the worse of both counts."""
-        accuracy, metric = self.scored(variant), self.goals.metric
+        accuracy = self.scored(variant)
         differs = variant.gets_fp16_from_the_builder and variant.plan.quantized_layers
         if not (differs and self.can_measure):
             return accuracy
@@ -155,12 +157,13 @@ class Evaluator:
         own = self.judge().simulate(graph, f"Measuring the model for {variant.target.title}")
         if (own.sqnr_db or 0.0) >= (accuracy.sqnr_db or 0.0):
             return accuracy
-        return self._with_metric(self._described(own), metric.score(graph) if metric else None)
+        return self._with_scores(self._described(own), graph)
 
-    def of_the_engine(self, engine: Runner) -> Accuracy:
-        """`engine` takes and gives what the model does."""
-        accuracy, metric = self._described(self.judge().run_engine(engine)), self.goals.metric
-        return self._with_metric(accuracy, metric.score_of(engine) if metric else None)
+    def of_another(self, other: Graph | Runner) -> Accuracy:
+        """Of a Q/DQ graph or an engine that takes and gives what the model does."""
+        judge = self.judge()
+        accuracy = judge.simulate(other) if isinstance(other, Graph) else judge.run_engine(other)
+        return self._with_scores(self._described(accuracy), other)
 
     def agreement_to_reach(self, variant: Variant, accuracy: Accuracy) -> Agreement | None:
         """The FP16 model's, if that of `accuracy` is too far below it, beyond sampling error."""
@@ -190,6 +193,8 @@ class Evaluator:
     def float_metric(self) -> float:
         if self.goals.metric is not None:
             return self.goals.metric.reference
+        if labelled := self.judge().labelled:
+            return labelled.reference
         perfect, max_drop = self.judge().agreement_with_itself(), self.goals.max_drop or 0.0
         if perfect is None:
             raise InputError(
@@ -212,10 +217,16 @@ class Evaluator:
             accuracy = replace(accuracy, reference="original quantized model")
         return replace(accuracy, min_sqnr_db=self.floor_db)
 
-    def _with_metric(self, accuracy: Accuracy, score: float | None) -> Accuracy:
-        """`score` is by the user's own metric. With none, the agreement is the metric."""
+    def _with_scores(self, accuracy: Accuracy, candidate: Graph | Runner) -> Accuracy:
+        """The metric is the user's own, or else the labels' score, or else the agreement."""
+        labelled = self.judge().against_the_labels(candidate)
+        accuracy = replace(accuracy, task=labelled or accuracy.task)
         if not self._has_a_metric:
             return accuracy
-        if score is None:
+        if self.goals.metric is not None:
+            score = self.goals.metric.score(candidate)
+        elif labelled is not None:
+            score = labelled.quantized
+        else:
             score = accuracy.agreement.value if accuracy.agreement else 0.0
         return replace(accuracy, metric=score, float_metric=self.float_metric)

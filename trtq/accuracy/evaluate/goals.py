@@ -77,6 +77,15 @@ def missed_agreement(value: float, in_fp16: float) -> str:
     return f"agreement with the float model is {value:.1%}, where FP16 has {in_fp16:.1%}"
 
 
+def chance_in_the_metric(accuracy: Accuracy) -> tuple[float, int] | None:
+    """What chance could explain of it, and its number of cases. Unknown for the user's own."""
+    if accuracy.task and accuracy.task.quantized == accuracy.metric:
+        return _STANDARD_ERRORS * accuracy.task.error_of_change, accuracy.task.count
+    if accuracy.agreement and accuracy.agreement.value == accuracy.metric:
+        return sampling_error(accuracy.agreement), accuracy.agreement.count
+    return None
+
+
 def sampling_error(agreement: Agreement) -> float:
     """What chance could explain. A few cases that all go one way show no spread, so it is at least
     that of as many independent ones, with Laplace's estimate of their rate."""

@@ -188,8 +188,13 @@ class _Backward:
             self._expose("values", name, known[name])
 
         pending: dict[str, list[gs.Tensor]] = {}
+        masks = {title: self._mask_input(title) for title in read}
         for title, tensor in read.items():
-            pending.setdefault(tensor.name, []).append(self._direction(title, tensor))
+            pending.setdefault(tensor.name, []).append(self._direction(title, tensor, masks[title]))
+        for name in (name for name in readout.raw_weights if name in read):
+            factor = self._write("Mul", masks[name], readout.raw_weights[name])
+            direction = self._write("Mul", self._noise_like(known[name]), factor)
+            pending.setdefault(name, []).append(direction)
         through_edges: dict[str, list[gs.Tensor]] = {}
         needed = _downstream(forward, tensors)
         for node in reversed(forward):
@@ -257,16 +262,19 @@ class _Backward:
         start = self._write("Add", self._write("Mul", self.seed, 7919), self._draws * 104729)
         return self._write.repeated(self._signs, self._write("Shape", tensor), start)
 
-    def _direction(self, title: str, tensor: gs.Tensor) -> gs.Tensor:
+    def _mask_input(self, title: str) -> gs.Tensor:
+        self._masks[title] = self.graph.fresh("counted")
+        self.graph.inputs.append(gs.Variable(self._masks[title], np.dtype(np.float32)))
+        return self.graph.inputs[-1]
+
+    def _direction(self, title: str, tensor: gs.Tensor, mask: gs.Tensor) -> gs.Tensor:
         write, weights = self._write, self._readout.weights[title]
         parts = None if self._readout.is_made(title) else label_parts(self.graph, tensor)
         if parts and len(parts[1]) == len(weights):
             factor = write("Gather", weights, write("Cast", parts[0], to=TensorProto.INT64))
         else:  # one part; or the user's file, which `weights` are of, is assembled otherwise
             factor = write.tensor(np.float32(min(weights[weights > 0], default=0)))
-        self._masks[title] = self.graph.fresh("counted")
-        self.graph.inputs.append(gs.Variable(self._masks[title], np.dtype(np.float32)))
-        factor = write("Mul", factor, self.graph.inputs[-1])
+        factor = write("Mul", factor, mask)
         weighted_output = write("Mul", write("Cast", tensor, to=TensorProto.FLOAT), factor)
         self._expose("signals", title, write("ReduceSumSquare", weighted_output))
         return write("Mul", self._noise_like(tensor), factor)

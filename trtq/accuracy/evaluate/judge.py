@@ -5,20 +5,21 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from trtq.accuracy.calibration.collect import ADVICE
 from trtq.accuracy.calibration.padding import Padding, find_padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
 from trtq.accuracy.evaluate.checkpoints import Checkpoints, Resumption
 from trtq.accuracy.evaluate.judged import find_judged_tensors, force
+from trtq.accuracy.evaluate.labelled import Labelled
 from trtq.accuracy.evaluate.measurement import Agreements, Measurement
 from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.evaluate.reference import Expected, Reference
 from trtq.accuracy.evaluate.simulation import simulation
 from trtq.accuracy.evaluate.streaming import stream_through
 from trtq.accuracy.tasks.find_task import find_tasks
-from trtq.accuracy.tasks.task import Case, Clues, Namer, Task
+from trtq.accuracy.tasks.task import Case, Clues, Labels, Namer, Task
 from trtq.errors import InputError
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
@@ -28,7 +29,7 @@ from trtq.ort.blame import FloatModelError
 from trtq.ort.plugins import ending_at, runnable_part
 from trtq.ort.session import Runner, worker_count
 from trtq.plan.narrowing import is_fp32
-from trtq.results import Accuracy, Agreement, Example
+from trtq.results import Accuracy, Agreement, Example, TaskScore
 from trtq.samples.store import Samples
 from trtq.system.progress import track, warn
 from trtq.system.threads import in_order
@@ -46,6 +47,8 @@ class Criteria:
     is_quantized: bool = False  # the original is, so it is simulated too
     task: Task | str | None = None  # the kind asked for, or the user's own agreement
     is_required: bool = False  # the user set a floor or a metric, so no figure is an error
+    labels: Labels | None = None
+    class_names: Mapping[int, str] = field(default_factory=dict)
     device: str = "cpu"
 
 
@@ -122,10 +125,14 @@ class Judge:
                 self._next_steps[expected.run] = {
                     n: later[n] for n in clues.judged if n not in unread
                 }
-        weights = itself.read.weights(len(self._runs))
-        self.readout.weights = {title: weights[title] for title in self.readout.sources}
+        raw = itself.raw or itself.read
+        self.readout.weigh(itself.read.weights(len(self._runs)), raw.weights(len(self._runs)))
         if not itself.read.has_signal:
             _complain_of_no_signal(criteria)
+        self.labelled: Labelled | None = None
+        if labels := criteria.labels:
+            names = criteria.class_names
+            self.labelled = Labelled(labels, names, samples, self.tasks, model, self._workers)
         self._reference.session = None
 
     def __enter__(self) -> Judge:
@@ -179,6 +186,16 @@ class Judge:
             goes_on=False,  # its profile may have no room for the next step
         )
         return self._accuracy(measurement, agreements, "engine")
+
+    def against_the_labels(self, candidate: Graph | Runner) -> TaskScore | None:
+        """Of a Q/DQ graph or an engine."""
+        if self.labelled is None:
+            return None
+        if not isinstance(candidate, Graph):
+            return self.labelled.score(candidate)
+        graph, runs = ending_at(candidate, self._outputs), len(self._samples)
+        session = simulation(graph, self.device, self._workers, runs)
+        return self.labelled.score(session, self._workers)
 
     def agreement_with_itself(self) -> Agreement | None:
         """What a perfect candidate would get. None if there is nothing to compare."""

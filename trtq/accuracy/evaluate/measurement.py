@@ -36,7 +36,7 @@ class Measurement:
         own_parts = {name: each for name, each in parts.items() if not readout.is_made(name)}
         self.read, self._suspects = Scores(titles, own_parts), Scores(titles, own_parts)
         is_same = self._titles == list(present) and not any(map(readout.is_made, self._titles))
-        self._raw = None if is_same and not readout.padding.mask else Scores(present, parts)
+        self.raw = None if is_same and not readout.padding.mask else Scores(present, parts)
 
     def add(
         self,
@@ -61,8 +61,8 @@ class Measurement:
         own = [name for name in expected.values if not self._readout.is_made(name)]
         read = Expected(want, _only(expected.labels, own), _only(expected.constants, own), case.run)
         (self._suspects if is_suspect else self.read).add(read, got, names, masks)
-        if self._raw is not None and not is_suspect:
-            self._raw.add(expected, case.got, names)
+        if self.raw is not None and not is_suspect:
+            self.raw.add(expected, case.got, names)
 
     def by_sample(self) -> list[SampleScore]:
         return sorted(
@@ -73,7 +73,7 @@ class Measurement:
         accuracy, worst = self.read.accuracy(held_out=held_out), self.by_sample()[0]
         return replace(
             accuracy,
-            outputs=accuracy.readouts if self._raw is None else self._raw.results(),
+            outputs=accuracy.readouts if self.raw is None else self.raw.results(),
             readout=self._readout.description,
             worst_sample_db=worst.sqnr_db,
             worst_sample=worst.name,

@@ -21,18 +21,23 @@ from trtq.ort.session import Session
 from trtq.ort.survey import survey
 
 _AS_THEY_ARE = "the outputs as they are"
+_FAINT = 0.25  # 12 dB under the readout
 
 
 class Readout:
     """Its results go by title. One that no task changes is a judged tensor, under its own name.
 
-    `weights` has, for each title, one factor per part that makes all parts count alike.
+    `weights` has, for each title, one factor per part that makes all parts count alike. `raw_weights` has
+    a faint one for each tensor that some users read as it is. That steers recovery, and no figure.
     """
 
     def __init__(
         self, clues: Clues, tasks: Sequence[Task], padding: Padding, first: Counted
     ) -> None:
         self.padding, self.weights = padding, dict[str, Array]()
+        self.raw_weights = {
+            name: 0.0 for task in tasks if task.may_be_read_raw for name in task.reads
+        }
         self.description = _described(tasks, padding)
         unread = {name for task in tasks for name in (*task.unread, *task.reads)}
         self.sources: dict[str, tuple[str, ...]] = {
@@ -80,9 +85,13 @@ class Readout:
     def titles_from(self, present: Collection[str]) -> list[str]:
         return [title for title, sources in self.sources.items() if set(sources) <= set(present)]
 
+    def weigh(self, weights: Mapping[str, Array], raw: Mapping[str, Array]) -> None:
+        self.weights = {title: weights[title] for title in self.sources}
+        self.raw_weights = {name: _FAINT * float(raw[name].min()) for name in self.raw_weights}
+
     def with_weights(self, weights: Mapping[str, Array]) -> Readout:
         other = copy.copy(self)
-        other.weights = dict(weights)
+        other.weights, other.raw_weights = dict(weights), {}
         return other
 
     def attach(self, graph: Graph) -> dict[str, gs.Tensor]:

@@ -85,10 +85,9 @@ class UserMetric:
             raise InputError(f"{label}: evaluate() gives {self.reference} for the float model.")
         log.info("Your metric on the float model: %.6g", self.reference)
 
-    def score(self, graph: Graph) -> float:
-        return self.score_of(simulation(graph.clone(), self._device))
-
-    def score_of(self, runner: Runner) -> float:
+    def score(self, other: Graph | Runner) -> float:
+        """Of a Q/DQ graph or an engine."""
+        runner = simulation(other.clone(), self._device) if isinstance(other, Graph) else other
         score = self._run(runner)
         return score if math.isfinite(score) else _WORST_SCORE
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from trtq.accuracy.evaluate.goals import (
     ALLOW_IT,
+    chance_in_the_metric,
     exceeds,
     missed_agreement,
     missed_floor,
     missed_metric,
-    sampling_error,
 )
 from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.guard import search
@@ -223,20 +223,19 @@ class Guard:
     def _unless_for_nothing(self, found: Measured, tried: Sequence[Measured]) -> Measured:
         """`found` may have given up nearly all layers for a metric that is better only by chance.
         That is no result."""
-        agreement, least = found.accuracy.agreement, HARDLY_ANY * tried[0].plan.quantized_share
+        least = HARDLY_ANY * tried[0].plan.quantized_share
         if self._metric is None or self._metric.is_default:  # which has allowed for chance
             return found
-        if agreement is None or agreement.value != found.accuracy.metric:
-            return found
         for each in tried if found.plan.quantized_share < least else ():
-            own = each.accuracy.agreement
-            if own is None or each.accuracy.metric is None or each.plan.quantized_share < least:
+            known = chance_in_the_metric(each.accuracy)
+            if known is None or each.plan.quantized_share < least:
                 continue
-            if agreement.value - own.value <= sampling_error(own):
+            chance, count = known
+            if (found.accuracy.metric or 0.0) - (each.accuracy.metric or 0.0) <= chance:
                 raise CheckError(
                     f"the accuracy target cannot be met: {self._missed(each)}, with "
                     f"{each.plan.quantized_share:.0%} of the work in {each.plan.format}. More "
-                    f"layers in float gain nothing beyond the noise of {own.count} cases.",
+                    f"layers in float gain nothing beyond the noise of {count} cases.",
                     "Nothing was written. Give more samples, or a wider --max-drop.",
                 )
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,13 +10,17 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from trtq.accuracy.tasks import heads
+from trtq.accuracy.tasks.label_score import Estimate, LabelScorer
 from trtq.accuracy.tasks.pictures import input_picture
 from trtq.accuracy.tasks.sampling_error import Ratio
-from trtq.accuracy.tasks.task import Case, Clues, Namer, Task, TaskTally, Tensors, counted
+from trtq.accuracy.tasks.task import Case, Clues, Labels, Namer, Task, TaskTally, Tensors, counted
+from trtq.errors import InputError
 from trtq.graph.ir import op_of
-from trtq.graph.signature import Array
+from trtq.graph.signature import Array, Feed
 from trtq.graph.writer import Writer
 from trtq.results import Accuracy, Change, Example
+from trtq.samples.labels import ClassLabels
+from trtq.samples.store import Samples
 
 MASKED = -5e3  # exporters fill with -1e4, -1e9, the type's lowest value or -inf
 _EMBEDDING_WIDTH = 64  # widths of embeddings are multiples of it, and counts of classes seldom
@@ -30,6 +35,7 @@ class ClassScores(Task):
     kind = "top1"
     rank = 30
     form = "[batch, classes] or [batch, tokens, classes]"
+    may_be_read_raw = True  # through a sigmoid for each class
 
     outputs: tuple[str, ...]
     axis: int | None
@@ -77,6 +83,11 @@ class ClassScores(Task):
 
     def tally(self) -> TaskTally:
         return DivergenceTally(self)
+
+    def scorer(
+        self, labels: Labels, samples: Samples, class_names: Mapping[int, str]
+    ) -> LabelScorer | None:
+        return _Top1(self, labels) if isinstance(labels, ClassLabels) else None
 
     def show(self, case: Case, row: int, namer: Namer) -> Example:
         want, got = (
@@ -134,6 +145,37 @@ class DivergenceTally(TaskTally):
         )
         kl = max(self._divergence.value, 0.0) if self._divergence.count else None
         return replace(accuracy, outputs=outputs, kl=kl)
+
+
+class _Top1(LabelScorer):
+    name = "top1"
+
+    def __init__(self, task: ClassScores, labels: ClassLabels) -> None:
+        self._task, self._labels = task, labels
+
+    def answers(self, run: int, feed: Feed, outputs: Feed) -> list[bool]:
+        name, axis, labels = self._task.outputs[0], self._task.axis, self._labels.classes_in(run)
+        chosen = self._task.answers(outputs[name]).ravel()
+        if len(chosen) != len(labels):
+            raise InputError(
+                f"--labels has one class for each sample, but {name!r} of shape "
+                f"{list(outputs[name].shape)} gives {len(chosen)} answers for {len(labels)}. Score "
+                "such a model with evaluate(run) in a --metric file."
+            )
+        if axis is not None:
+            count, highest = outputs[name].shape[axis], max(each or 0 for each in labels)
+            if highest >= count:
+                raise InputError(
+                    f"--labels has the class {highest}, but {name!r} has {count} classes. They "
+                    "count from 0."
+                )
+            self.chance = 1 / count
+            chosen = np.where(np.isnan(outputs[name]).any(axis).ravel(), -1, chosen)
+        return [a == b for a, b in zip(chosen.tolist(), labels, strict=True) if b is not None]
+
+    def estimate(self, answers: Sequence[bool]) -> Estimate:
+        hits, count = np.array(answers, float), len(answers)
+        return Estimate(sum(answers) / count, (hits.sum() - hits) / max(count - 1, 1), count)
 
 
 @dataclass(kw_only=True)

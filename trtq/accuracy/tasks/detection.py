@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +10,21 @@ import onnx_graphsurgeon as gs
 
 from trtq.accuracy.tasks.box_layouts import BoxLayout, find_layout
 from trtq.accuracy.tasks.box_matching import Candidates, detections, fitting_threshold, matches
+from trtq.accuracy.tasks.box_precision import BoxPrecision
 from trtq.accuracy.tasks.heads import maker_of
+from trtq.accuracy.tasks.label_score import LabelScorer
 from trtq.accuracy.tasks.pictures import image_input, input_image, picture, with_boxes
-from trtq.accuracy.tasks.task import Case, Clues, Namer, Task, Tensors
+from trtq.accuracy.tasks.task import Case, Clues, Labels, Namer, Task, Tensors
 from trtq.graph.ir import op_of
 from trtq.graph.signature import Array, Feed
 from trtq.graph.writer import Writer
 from trtq.results import Example
+from trtq.samples.labels import CocoLabels
+from trtq.samples.store import Samples
 
 _BOX_COLUMNS = 4
 _BOXES_SHOWN = 20
+_LOWEST_SCORE = 0.001  # that counts towards mAP
 
 
 @dataclass(kw_only=True)
@@ -68,6 +74,24 @@ class Detection(Task):
 
     def words(self, value: float, count: int) -> str:
         return _words(value, count)
+
+    def scorer(
+        self, labels: Labels, samples: Samples, class_names: Mapping[int, str]
+    ) -> LabelScorer | None:
+        if not isinstance(labels, CocoLabels):
+            return None
+        return BoxPrecision(labels, samples, class_names, self._all_detections)
+
+    def _all_detections(self, feed: Feed, outputs: Feed, rows: int) -> list[Candidates]:
+        """Of each of the batch's images, in fractions of the input."""
+        found = [detections(each, _LOWEST_SCORE) for each in self.layout.decode(outputs)]
+        if len(found) < rows:  # one list for the batch, in which the class says which image
+            numbers = found[0].classes.imag
+            found = [Candidates(*(x[numbers == row] for x in found[0])) for row in range(rows)]
+        return [
+            Candidates(self.in_fractions(each, feed), each.scores, each.classes.real.astype(int))
+            for each in found[:rows]
+        ]
 
     def show(self, case: Case, row: int, namer: Namer) -> Example:
         image, pictures = input_image(case.feed, row), []

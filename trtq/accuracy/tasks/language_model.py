@@ -26,6 +26,7 @@ class LanguageModel(ClassScores):
     """Its logits have a column for each row of the table that `token_ids` index."""
 
     rank = 20
+    may_be_read_raw = False
 
     token_ids: str
     is_causal: bool = False

@@ -31,6 +31,7 @@ class Segmentation(Task):
     kind = "mask"
     rank = 40
     form = "[batch, channels, height, width]"
+    may_be_read_raw = True  # through a sigmoid for each class
 
     outputs: tuple[str, ...]
     threshold: float | None

@@ -1,4 +1,4 @@
-"""What every task has: a finder, a readout, an agreement with the float model, and its words."""
+"""What every task has: a finder, a readout, an agreement, a labelled metric, and its words."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import ClassVar, TypeAlias
 import onnx_graphsurgeon as gs
 
 from trtq.accuracy.calibration.padding import Counted
+from trtq.accuracy.tasks.label_score import LabelScorer
 from trtq.accuracy.tasks.sampling_error import Ratio
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Feed
@@ -17,7 +18,10 @@ from trtq.graph.writer import Writer
 from trtq.options import DEFAULT_MIN_SQNR_DB
 from trtq.ort.session import Runner
 from trtq.results import Accuracy, Agreement, Example
+from trtq.samples.labels import ClassLabels, CocoLabels
+from trtq.samples.store import Samples
 
+Labels: TypeAlias = ClassLabels | CocoLabels
 Tensors: TypeAlias = Mapping[str, gs.Tensor]
 Namer: TypeAlias = Callable[[int], str]  # the name of a class, or the text of a token
 
@@ -68,6 +72,7 @@ class Task(abc.ABC):
     floor_db: ClassVar[float] = DEFAULT_MIN_SQNR_DB
     has_agreement: ClassVar[bool] = True
     needs_equal_shapes: ClassVar[bool] = True  # of both models' outputs, to compare them
+    may_be_read_raw: ClassVar[bool] = False  # by some users, so what it `reads` must not be wrecked
     can_be_asked: ClassVar[bool] = True  # by its `kind`
 
     outputs: tuple[str, ...]
@@ -99,6 +104,12 @@ class Task(abc.ABC):
 
     def tally(self) -> TaskTally:
         return TaskTally(self)
+
+    def scorer(
+        self, labels: Labels, samples: Samples, class_names: Mapping[int, str]
+    ) -> LabelScorer | None:
+        """Its real metric, if such labels fit it."""
+        return None
 
     def show(self, case: Case, row: int, namer: Namer) -> Example:
         """One sample, as a person would look at it."""

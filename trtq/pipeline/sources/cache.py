@@ -13,7 +13,7 @@ from trtq.graph.ir import Graph
 from trtq.pipeline.sources.planned import Planned, Source, provenance
 from trtq.plan.overrides import Changes, amended, checked_against
 from trtq.plan.plan import Plan
-from trtq.plan.settings import PlanSettings
+from trtq.plan.settings import LABELS, PlanSettings
 from trtq.plan.stored_arrays import check_recovery
 from trtq.samples.split import ENOUGH_SAMPLES
 from trtq.store.cache import Cached, Entry, Origin
@@ -64,10 +64,12 @@ def has_same_stats(cached: Cached, origin: Origin, settings: PlanSettings) -> bo
 
 
 def has_same_result(cached: Cached, origin: Origin, settings: PlanSettings) -> bool:
-    """And its plan and figures. The user's metric may have changed, and samples are named."""
+    """And its plan and figures. The user's metric or labels may have changed, and samples are
+    named."""
     entry = cached.entry
     is_alike = entry.settings == settings and entry.origin.names == origin.names
-    is_ours = settings.task is not None or settings.metric is None
+    metric = settings.metric
+    is_ours = metric is None or (settings.task is not None and not metric.startswith(LABELS))
     return is_alike and is_ours and has_same_stats(cached, origin, settings)
 
 
