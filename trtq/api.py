@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, get_type_hints
@@ -18,7 +18,7 @@ from trtq.errors import InputError
 from trtq.options import (
     BenchOptions,
     BuildOptions,
-    DataOptions,
+    CompareOptions,
     QuantizeOptions,
     declared,
     is_given,
@@ -27,7 +27,7 @@ from trtq.options import (
 from trtq.options.keywords import (
     BenchKeywords,
     BuildKeywords,
-    DataKeywords,
+    CompareKeywords,
     PathLike,
     QuantizeKeywords,
 )
@@ -188,24 +188,32 @@ def check(model: ModelLike, *, target: str = "trt10") -> list[Finding]:
     return run_check(model, chosen)
 
 
-@_lists_keywords(DataOptions, DataKeywords)
+@_lists_keywords(CompareOptions, CompareKeywords)
 def compare(
-    model: ModelLike, other: ModelLike, *, data: Any, **keywords: Unpack[DataKeywords]
+    model: ModelLike,
+    other: ModelLike,
+    *,
+    data: Any,
+    report: PathLike | Sequence[PathLike] = (),
+    **keywords: Unpack[CompareKeywords],
 ) -> Comparison:
-    """Measure a Q/DQ model or an engine against the float model.
+    """Measure a Q/DQ model or an engine against the float model. A goal that it misses is in the
+    result's `missed`.
 
     Args:
         model: the float model, in any form that `build` takes
         other: a Q/DQ model in any such form, or the path of an engine
         data: the samples, in any form that `calib` takes
+        report: also write the result to these .json or .html files
     """
-    chosen = make_options(DataOptions, _merged("compare", None, keywords))
+    chosen = make_options(CompareOptions, _merged("compare", None, keywords))
+    reports = make_options(QuantizeOptions, {"report": report}).report
     from trtq.commands.compare import run_compare
     from trtq.pipeline.torch_module import export_module, is_module
 
     if is_module(model):
         model, data, chosen = export_module(model, data, chosen)
-    return run_compare(model, other, data, chosen)
+    return run_compare(model, other, data, chosen, reports)
 
 
 @_lists_keywords(BenchOptions, BenchKeywords)
@@ -234,7 +242,7 @@ def cache_list(
     from trtq.commands.cache import run_cache_list
 
     return run_cache_list(
-        model, _optional_path(cache_dir, "--cache-dir"), DataOptions(freeze=freeze).freeze
+        model, _optional_path(cache_dir, "--cache-dir"), CompareOptions(freeze=freeze).freeze
     )
 
 
@@ -252,7 +260,7 @@ def cache_use(
     from trtq.commands.cache import run_cache_use
 
     return run_cache_use(
-        model, id, _optional_path(cache_dir, "--cache-dir"), DataOptions(freeze=freeze).freeze
+        model, id, _optional_path(cache_dir, "--cache-dir"), CompareOptions(freeze=freeze).freeze
     )
 
 
@@ -269,7 +277,7 @@ def cache_prune(
     from trtq.commands.cache import run_cache_prune
 
     return run_cache_prune(
-        model, _optional_path(cache_dir, "--cache-dir"), DataOptions(freeze=freeze).freeze
+        model, _optional_path(cache_dir, "--cache-dir"), CompareOptions(freeze=freeze).freeze
     )
 
 

@@ -39,6 +39,8 @@ class Layer:
     op: str
     module: str | None = None  # its path in PyTorch, where the exporter recorded it
     precision: str
+    activation_scale: str | None = None  # `static` or `per_token`, if its input is quantized
+    rotated: bool = False  # its input is
     reason: str
     compiled: str | None = None
     macs: int | None = None

@@ -62,18 +62,11 @@ def _check(model: str, strict: bool = False, **arguments: Any) -> Printed:
     return Printed(findings, tables.format_findings(model, findings), failure)
 
 
-def _compare(report: Sequence[str] = (), **arguments: Any) -> Printed:
-    paths = QuantizeOptions(report=tuple(map(Path, report))).report
-    if paths:
-        from trtq.pipeline.output_paths import data_files, paths_among
-
-        read = paths_among(arguments.get(name) for name in ("model", "other", "config"))
-        read.append(report_beside(Path(arguments["other"])))
-        check_outputs(paths, read + data_files(arguments["data"], paths, arguments.get("samples")))
+def _compare(**arguments: Any) -> Printed:
     comparison = api.compare(**arguments)
-    for path in paths:
-        write_report(comparison, path)
-    return Printed(comparison, tables.format_comparison(comparison))
+    missed = comparison.missed
+    failure = CheckError(f"in {comparison.other}, {missed}.") if missed else None
+    return Printed(comparison, tables.format_comparison(comparison), failure)
 
 
 def _bench(engines: Sequence[str], report: Sequence[str] = (), **arguments: Any) -> Printed:

@@ -13,7 +13,14 @@ from typing import Any, NoReturn
 from trtq.cli import shape_flags, trtexec
 from trtq.cli.flags import Flags
 from trtq.errors import InputError
-from trtq.options import DATA_HELP, BenchOptions, BuildOptions, DataOptions, Group, QuantizeOptions
+from trtq.options import (
+    DATA_HELP,
+    BenchOptions,
+    BuildOptions,
+    CompareOptions,
+    Group,
+    QuantizeOptions,
+)
 from trtq.version import __version__
 
 _EPILOG = """\
@@ -122,7 +129,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     add("model", metavar="FLOAT.onnx", help="the float model")
     add("other", metavar="OTHER", help="a Q/DQ model or an engine")
     add("--data", metavar="DATA", required=True, help=DATA_HELP)
-    flags["compare"].add_options(DataOptions)
+    flags["compare"].add_options(CompareOptions)
     flags["compare"].add_options(QuantizeOptions, only=["report"])
 
     add = command("bench", "ENGINE... ", "time engines side by side")

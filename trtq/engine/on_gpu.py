@@ -42,7 +42,7 @@ def with_the_engines_accuracy(job: BuildJob, prepared: Prepared, path: Path) -> 
             warn("the engine's accuracy was not measured: this model is judged at inner tensors.")
             return prepared
         with Engine(path, backend=options.backend, plugins=options.plugins) as loaded:
-            accuracy = evaluator.of_the_engine(adapted_engine(loaded, prepared.interface))
+            accuracy = evaluator.of_another(adapted_engine(loaded, prepared.interface))
         require_held(prepared.variant, accuracy, evaluator, "the engine")
         return replace(prepared, accuracy=accuracy)
     return prepared

@@ -56,4 +56,5 @@ def is_made_by_butterflies(tensor: gs.Tensor) -> bool:
     if made_by(tensor) != "Reshape" or made_by(total := producer(tensor).inputs[0]) != "Add":
         return False
     signed = producer(total).inputs[1]
-    return made_by(signed) == "Mul" and np.array_equal(constant_at(producer(signed), 1), _SIGNS)
+    signs = constant_at(producer(signed), 1) if made_by(signed) == "Mul" else None
+    return signs is not None and np.array_equal(signs, _SIGNS)

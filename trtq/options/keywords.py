@@ -45,7 +45,13 @@ class DataKeywords(_SharedKeywords, total=False):
     device: str
 
 
-class QuantizeKeywords(DataKeywords, _PluginKeyword, total=False):
+class CompareKeywords(DataKeywords, total=False):
+    min_sqnr: float | None
+    metric: PathLike | Callable[..., float] | None
+    max_drop: float | None
+
+
+class QuantizeKeywords(CompareKeywords, _PluginKeyword, total=False):
     int8: bool
     fp8: bool
     int4: bool
@@ -53,14 +59,12 @@ class QuantizeKeywords(DataKeywords, _PluginKeyword, total=False):
     calib: Any
     method: str | None
     fast: bool
-    min_sqnr: float | None
-    metric: PathLike | Callable[..., float] | None
-    max_drop: float | None
     exclude: str | Sequence[str]
     include: str | Sequence[str]
     plan: PathLike | None
     save_plan: PathLike | None
     remainder: str | None
+    static_scales: bool
     raw_images: bool
     io: str
     io_tensors: str | Sequence[str]

@@ -141,6 +141,14 @@ class QuantizeOptions(CompareOptions):
         "the type of what is not quantized (default: fp16)",
         affects=Affects.PLAN,
     )
+    static_scales: bool = option(
+        False,
+        BOOLEAN,
+        Group.ACCURACY,
+        "compute no scale at run time, and rotate no tensor",
+        affects=Affects.PLAN,
+        steering=True,
+    )
     raw_images: bool = option(
         False,
         BOOLEAN,
@@ -223,7 +231,9 @@ class QuantizeOptions(CompareOptions):
         if self.block_size not in (None, 64, 128):
             raise InputError(f"--block-size {self.block_size}: TensorRT takes 64 or 128.")
         for flag in given_flags(self, "min_sqnr", "metric", "labels") if self.fast else ():
-            raise InputError(f"--fast skips the guard and all measuring, which {flag} needs. Drop one.")
+            raise InputError(
+                f"--fast skips the guard and all measuring, which {flag} needs. Drop one."
+            )
         if self.io_tensors and self.io != "fp16":
             raise InputError("--io-tensors needs --io fp16. Add it.")
         for path in self.report:

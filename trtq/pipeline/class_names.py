@@ -2,9 +2,31 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from trtq.accuracy.tasks.task import Namer
+from trtq.errors import TrtqError
 from trtq.graph.source import ModelSource
+from trtq.options import DataOptions
+from trtq.samples.labels import class_names_of
+from trtq.samples.processors import load_tokenizer
 
 
-def namer_for(source: ModelSource) -> Namer:
-    return lambda number: f" #{number}"
+def namer_for(source: ModelSource, options: DataOptions) -> Namer:
+    """What the model does not name goes by its number."""
+
+    @functools.cache
+    def tokenizer() -> Any:
+        try:
+            return load_tokenizer(options, source)[0]
+        except TrtqError:
+            return None
+
+    def token(number: int) -> str:
+        if tokenizer() is None or not 0 <= number < len(tokenizer()):
+            return f" #{number}"
+        return str(tokenizer().decode([number]))
+
+    names = class_names_of(source) or {}
+    return Namer(lambda number: names.get(number, f"class {number}"), token)

@@ -22,7 +22,7 @@ from trtq.pipeline.job import Job
 from trtq.pipeline.model import Model
 from trtq.pipeline.prepare import Prepared
 from trtq.pipeline.request import Request
-from trtq.plan.plan import TargetPlan
+from trtq.plan.plan import Decision, TargetPlan
 from trtq.results import Layer, Range, Report
 
 _DRAWN_BINS = 48
@@ -84,25 +84,30 @@ def _planned_share(plan: TargetPlan) -> float | None:
 def _layers(plan: TargetPlan, modules: Mapping[str, str]) -> tuple[Layer, ...]:
     layers = []
     for name, decision in plan.choices.layers.items():
-        precision, reason, noise = decision.precision, decision.reason, decision.noise
-        if precision == "fp16" and name in plan.fp32:
-            precision, reason = "fp32", f"{reason}; FP32 as {plan.fp32[name]}"
-        elif precision == "fp16" and plan.choices.remainder == "fp32":
-            precision = "fp32"
-        is_ranked = noise is not None and not math.isnan(noise)
-        layers.append(
-            Layer(
-                name=name,
-                op=decision.op,
-                module=modules.get(name),
-                precision=precision,
-                reason=reason,
-                macs=decision.macs,
-                sqnr_db=round(decibels(1, noise or 0), 1) if is_ranked else None,
-                spared=decision.spared,
-            )
-        )
+        layer = replace(reported_layer(name, decision), module=modules.get(name))
+        if layer.precision == "fp16" and name in plan.fp32:
+            reason = f"{layer.reason}; FP32 as {plan.fp32[name]}"
+            layer = replace(layer, precision="fp32", reason=reason)
+        elif layer.precision == "fp16" and plan.choices.remainder == "fp32":
+            layer = replace(layer, precision="fp32")
+        layers.append(layer)
     return tuple(layers)
+
+
+def reported_layer(name: str, decision: Decision) -> Layer:
+    noise, spec = decision.noise, decision.activations
+    is_ranked = noise is not None and not math.isnan(noise)
+    return Layer(
+        name=name,
+        op=decision.op,
+        precision=decision.precision,
+        activation_scale=None if spec is None else "per_token" if spec.per_token else "static",
+        rotated=bool(spec and spec.rotated),
+        reason=decision.reason,
+        macs=decision.macs,
+        sqnr_db=round(decibels(1, noise or 0), 1) if is_ranked else None,
+        spared=decision.spared,
+    )
 
 
 def _range(name: str, clip: float, histogram: Histogram | None) -> Range:

@@ -53,6 +53,6 @@ def finish(job: Job, kept: Prepared, report: Report, warnings: Sequence[str]) ->
     if job.options.save_plan:
         write_plan(job.options.save_plan, kept.plan, job.model.source.content_digest)
     if any(is_a_page(path) for path in job.options.report):
-        namer = namer_for(job.model.source)
+        namer = namer_for(job.model.source, job.options)
         report = replace(report, examples=job.evaluator.examples(kept.variant, namer))
     return replace(report, warnings=tuple(warnings))

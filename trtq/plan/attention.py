@@ -39,6 +39,7 @@ KERNELS: dict[Format, FusedKernel] = {
 }
 _MOVES = RESHAPES | {"Transpose", "Cast"}
 _SCALES_AND_MASKS = _MOVES | {"Add", "Sub", "Mul", "Div", "Where"}
+_FROM_A_PROJECTION = _MOVES | {"Split", "Slice", "Gather", "Add", "Mul", "Div"}
 _MOST_STEPS = 8  # from the first product to the softmax
 
 
@@ -88,6 +89,24 @@ def attention_blocks(graph: Graph) -> list[Block]:
             projection = reader.name if reader is not None and _has_weight(reader) else None
             blocks.append(Block(scores.name, mix.name, projection, zeroing))
     return blocks
+
+
+def packed_projections(graph: Graph) -> set[str]:
+    """The layers that make a block's keys, and its queries or values too, for a Split to part."""
+    nodes, found = graph.by_name(), set()
+    for block in attention_blocks(graph):
+        queries, keys = map(_layer_before, nodes[block.scores].inputs)
+        values = _layer_before(nodes[block.mix].inputs[1])
+        found |= {keys} & {queries, values}
+    return {name for name in found if name}
+
+
+def _layer_before(tensor: gs.Tensor) -> str | None:
+    """The weighted layer whose result this is, moved about, scaled and with its bias."""
+    while op_of(node := producer(tensor)) in _FROM_A_PROJECTION:
+        is_first = not is_constant(node.inputs[0])
+        tensor = node.inputs[0 if is_first or len(node.inputs) < 2 else 1]
+    return node.name if node is not None and _has_weight(node) else None
 
 
 def fusable_blocks(

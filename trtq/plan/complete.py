@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
 from trtq.graph.signature import Array
-from trtq.plan.attention import attention_blocks
+from trtq.plan.attention import attention_blocks, packed_projections
 from trtq.plan.biases import returning_bias
 from trtq.plan.edits import narrowings, scale_inputs, shift_outputs
 from trtq.plan.narrowing import choose_fp16_nodes
@@ -79,6 +79,7 @@ def complete(source: Graph, plan: Plan, target: Target) -> TargetPlan:
         shifts=shifts,
         activation_pairs=tuple(activations),
         weight_pairs=tuple(weights),
+        float_weights=_float_weights(graph, weights, per_token, target),
         ranges={edge.tensor: amax for edge, amax in ranges.items()},
         fp16=fp16,
         fp32={node.name: fp32[node.name] for node in graph.nodes if node.name in fp32},
@@ -143,6 +144,17 @@ def _weight_pairs(
         return Pair(name, layer.slot, specs[name], scales)
 
     return each_layer(pair_of, specs)
+
+
+def _float_weights(
+    graph: Graph, weights: Sequence[Pair], per_token: Collection[str], target: Target
+) -> frozenset[str]:
+    """The compiler parts a packed projection's weight before fused attention. It then loses the DQ
+    of constant codes, unless a per-token scale stands between."""
+    if not target.takes_quantized_constants:
+        return frozenset(pair.node for pair in weights)
+    names = {pair.node for pair in weights if not pair.spec.block_size}
+    return frozenset(names.intersection(packed_projections(graph)).difference(per_token))
 
 
 def _fifth_pairs(graph: Graph, pairs: Sequence[Pair]) -> list[Pair]:

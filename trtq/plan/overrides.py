@@ -25,6 +25,7 @@ from trtq.plan.placement import (
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.settings import PlanSettings
 from trtq.plan.stored_arrays import check_pairs, check_recovery
+from trtq.plan.token_scales import why_not_per_token, with_static_scales
 from trtq.system.progress import warn
 from trtq.targets.formats import INT8, Format
 
@@ -37,6 +38,7 @@ class Changes:
     remainder: str | None = None
     exclude: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
+    static_scales: bool = False
 
     @staticmethod
     def of(options: QuantizeOptions) -> Changes:
@@ -155,8 +157,9 @@ def allowed_residuals(
 
 
 def amended(graph: Graph, plan: Plan, changes: Changes) -> Plan:
-    """A finished plan with other patterns or remainder."""
+    """A finished plan with other patterns, remainder or scales."""
     exclude, include = changes.exclude, changes.include
+    plan = with_static_scales(plan) if changes.static_scales else plan
     layers = overruled(graph, plan.layers, plan.format, exclude, include, plan.block_size)
     changed = {name: each for name, each in layers.items() if each is not plan.layers[name]}
     floats = {name: each for name, each in changed.items() if not each.is_quantized}
@@ -187,6 +190,9 @@ def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:
             is_layer = name in nodes and can_be_quantized(nodes[name])
             if objection := why_not(nodes[name], decision.format) if is_layer else default.reason:
                 raise InputError(f"{origin}: {name!r} cannot be {decision.format} ({objection}).")
+            spec = decision.activations
+            if spec and spec.per_token and (objection := why_not_per_token(nodes[name], spec)):
+                raise InputError(f"{origin}: {name!r} cannot be {spec.scaling} ({objection}).")
             block_size = decision.weight.block_size if decision.weight else plan.block_size
             decision = quantized_decision(decision, nodes[name], decision.format, block_size)
         layers[name] = decision

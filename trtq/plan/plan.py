@@ -221,6 +221,7 @@ class TargetPlan:
     shifts: tuple[Shift, ...]
     activation_pairs: tuple[Pair, ...]
     weight_pairs: tuple[Pair, ...]
+    float_weights: frozenset[str]  # layers whose weight is written as floats behind Q and DQ
     ranges: dict[str, float]  # of the tensors whose pairs come from `choices.groups`
     fp16: frozenset[str]  # nodes whose types become FP16; none where the builder's flags bring it
     fp32: dict[str, str]  # nodes that must not run in FP16, and why

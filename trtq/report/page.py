@@ -171,6 +171,11 @@ def _most_sensitive(layers: Iterable[Layer]) -> Rows:
     return [(_row_style(x), (x.name, x.op, x.precision.upper(), f"{x.sqnr_db:.1f}")) for x in worst]
 
 
+def _planned(layer: Layer) -> str:
+    per_token = " per token" if layer.activation_scale == "per_token" else ""
+    return f"{layer.precision.upper()}{per_token}{', rotated' if layer.rotated else ''}"
+
+
 def _layer_rows(chosen: Iterable[Layer], layers: Iterable[Layer]) -> Rows:
     total = sum(layer.macs or 0 for layer in layers)
     return [
@@ -179,7 +184,7 @@ def _layer_rows(chosen: Iterable[Layer], layers: Iterable[Layer]) -> Rows:
             (
                 f"{layer.name} ({layer.module})" if layer.module else layer.name,
                 layer.op,
-                layer.precision.upper(),
+                _planned(layer),
                 (layer.compiled or "-").upper(),
                 wording.percent(layer.macs / total) if layer.macs else "-",
                 "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",

@@ -12,9 +12,10 @@ import charset_normalizer
 from trtq.errors import InputError
 from trtq.samples.limits import MAX_TEXT_BYTES
 
-_ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("cp1252", "latin_1"),
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_WIDE_ENCODINGS = [  # which put a zero byte beside each space and each line's end
+    *_ENCODINGS,
+    *("utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
 ]
 _END_OF_FILE = "\x1a"  # Windows's `copy` appends it
 # A text cache's first line. The legacy calibrator writes 0 and the bits of its quantile and cutoff.
@@ -30,7 +31,8 @@ def read_error(path: object, error: OSError) -> InputError:
 def decode(content: bytes) -> str:
     """The text in `content`, or "" if it is not text."""
     # Paths and tensor names are not prose, so no amount of odd characters rules an encoding out.
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    encodings = _WIDE_ENCODINGS if b"\0" in content else _ENCODINGS
+    match = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=math.inf)
     return str(match.best() or "").rstrip(_END_OF_FILE)
 
 

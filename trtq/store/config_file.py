@@ -18,7 +18,7 @@ from trtq.errors import InputError
 from trtq.options import (
     BenchOptions,
     BuildOptions,
-    DataOptions,
+    CompareOptions,
     Option,
     QuantizeOptions,
     declared,
@@ -38,7 +38,7 @@ _OPTIONS_OF: dict[str, type] = {
     "build": BuildOptions,
     "quantize": QuantizeOptions,
     "calibrate": QuantizeOptions,
-    "compare": DataOptions,
+    "compare": CompareOptions,
     "bench": BenchOptions,
 }
 # Flags that are arguments of a command's function, and no options.

@@ -1,4 +1,4 @@
-"""Scoring a model against the user's labels. No scale is fitted to a label, so every sample counts."""
+"""Scoring a model against labels. No scale is fitted to a label, so every sample counts."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ class Labelled:
         scorers = (task.scorer(labels, samples, class_names) for task in tasks)
         scorer = next(filter(None, scorers), None)
         if scorer is None:
-            has, kind = ("boxes", "boxes") if isinstance(labels, CocoLabels) else ("classes", "top1")
+            has, kind = (
+                ("boxes", "boxes") if isinstance(labels, CocoLabels) else ("classes", "top1")
+            )
             raise InputError(
                 f"--labels has {has}, and no output of the model is known to give those. If one "
                 f"does, say so with --metric {kind}."

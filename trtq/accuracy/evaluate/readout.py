@@ -27,8 +27,9 @@ _FAINT = 0.25  # 12 dB under the readout
 class Readout:
     """Its results go by title. One that no task changes is a judged tensor, under its own name.
 
-    `weights` has, for each title, one factor per part that makes all parts count alike. `raw_weights` has
-    a faint one for each tensor that some users read as it is. That steers recovery, and no figure.
+    `weights` has, for each title, one factor per part that makes all parts count alike.
+    `raw_weights` has a faint one for each tensor that some users read as it is. That steers
+    recovery, and no figure.
     """
 
     def __init__(

@@ -170,9 +170,11 @@ def _reads_tokens(layer: Weighted) -> bool:
     if layer.node.op == "MatMul" and len(layer.data.shape) > 2:
         return True
     source = _before_reshapes(layer.data)
-    shape = source.shape or ()
-    is_pooled = made_by(source) in ops.GLOBAL_POOLS | ops.POOLS
-    return len(shape) > 2 and shape[-1] == layer.input_channels and not is_pooled
+    shape = list(source.shape or ())
+    if len(shape) < 3 or made_by(source) in ops.GLOBAL_POOLS | ops.POOLS:
+        return False
+    may_be_channels = shape[-1] == layer.input_channels or not isinstance(shape[-1], int)
+    return may_be_channels or made_by(source) == "Transpose"  # as attention's heads are joined
 
 
 def _is_free(tensor: gs.Tensor, spec: QuantSpec) -> bool:

@@ -100,8 +100,8 @@ class ClassScores(Task):
         changes = tuple(
             Change(
                 place=self.place(case, row, place, namer) if want.size > 1 else "top class",
-                before=namer(int(want[place])),
-                after=namer(int(got[place])),
+                before=self.name_of(int(want[place]), namer),
+                after=self.name_of(int(got[place]), namer),
             )
             for place in places[:_CHANGES_SHOWN]
         )
@@ -109,6 +109,9 @@ class ClassScores(Task):
 
     def answers(self, output: Array) -> Array:
         return output if self.axis is None else np.asarray(output.argmax(self.axis))
+
+    def name_of(self, answer: int, namer: Namer) -> str:
+        return namer.of_class(answer)
 
     def place(self, case: Case, row: int, position: int, namer: Namer) -> str:
         return f"position {position}"

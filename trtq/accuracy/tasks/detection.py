@@ -99,7 +99,9 @@ class Detection(Task):
             images = self.layout.decode(outputs)
             found = detections(images[min(row, len(images) - 1)], self.threshold)
             corners, classes = self.in_fractions(found, case.feed), found.classes.real.astype(int)
-            labels = [f"{namer(n)} {x:.2f}" for n, x in zip(classes, found.scores, strict=True)]
+            labels = [
+                f"{namer.of_class(n)} {x:.2f}" for n, x in zip(classes, found.scores, strict=True)
+            ]
             boxes = list(zip(corners, classes, labels, strict=True))[:_BOXES_SHOWN]
             pictures.append(picture(f"{title}: {len(labels)} found", with_boxes(image, boxes)))
         return Example(pictures=tuple(pictures))

@@ -64,9 +64,12 @@ class LanguageModel(ClassScores):
     def tally(self) -> TaskTally:
         return _PerplexityTally(self) if self.is_causal else super().tally()
 
+    def name_of(self, answer: int, namer: Namer) -> str:
+        return namer.of_token(answer)
+
     def place(self, case: Case, row: int, position: int, namer: Namer) -> str:
         context = case.feed[self.token_ids][row, : position + 1][-_TOKENS_OF_CONTEXT:]
-        return "".join(namer(int(token)) for token in context)
+        return "".join(namer.of_token(int(token)) for token in context)
 
 
 class _PerplexityTally(DivergenceTally):

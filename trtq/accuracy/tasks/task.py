@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import onnx_graphsurgeon as gs
 
@@ -23,7 +23,11 @@ from trtq.samples.store import Samples
 
 Labels: TypeAlias = ClassLabels | CocoLabels
 Tensors: TypeAlias = Mapping[str, gs.Tensor]
-Namer: TypeAlias = Callable[[int], str]  # the name of a class, or the text of a token
+
+
+class Namer(NamedTuple):
+    of_class: Callable[[int], str]
+    of_token: Callable[[int], str]
 
 
 @dataclass(frozen=True, kw_only=True)

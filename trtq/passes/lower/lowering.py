@@ -42,15 +42,14 @@ def lower(source: Graph, plan: TargetPlan) -> Graph:
     if not plan.target.has_int8_convtranspose:
         weights = rewrite_upsampling(graph, weights)
         rewrite_upsampling(graph, plan.activation_pairs)  # a computed kernel keeps its one scale
-    if not plan.target.takes_quantized_constants:
-        narrow_weights(graph, [pair for pair in weights if pair.node in plan.fp16])
+    narrow_weights(graph, [pair for pair in weights if pair.node in plan.fp16 & plan.float_weights])
     flatten_rows(graph, weights)
     pairs = (*plan.activation_pairs, *weights)
     graph = _at_opset(graph, max((pair.spec.format.lowest_opset for pair in pairs), default=0))
     insert_pairs(graph, pairs, plan.fp16)
     leave_clips_to_clamps(graph)
     if plan.target.takes_quantized_constants:
-        fold_weight_quantizers(graph)
+        fold_weight_quantizers(graph, but_for=plan.float_weights)
     share_equal_weights(graph)
     fit_to_branches(graph, plan.target)
     shield_from_defaults(graph)

@@ -8,6 +8,7 @@ the layer that reads the weight, is an error: TensorRT would accept it and run t
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 import ml_dtypes
 import numpy as np
@@ -31,8 +32,9 @@ def fold_everywhere(graph: Graph) -> int:
     return fold_weight_quantizers(graph) + rewrite_bodies(graph, fold_everywhere)
 
 
-def fold_weight_quantizers(graph: Graph) -> int:
-    """Returns how many were folded. The weights and scales must be constants already."""
+def fold_weight_quantizers(graph: Graph, but_for: Collection[str] = ()) -> int:
+    """Returns how many were folded. The weights and scales must be constants already. Those of the
+    layers in `but_for` are left."""
     weights = [
         Quantizer(node)
         for node in graph.nodes
@@ -49,6 +51,8 @@ def fold_weight_quantizers(graph: Graph) -> int:
     for quantizer in weights:
         node = quantizer.node
         foldable = is_q(node) and all(is_constant(t) for t in node.inputs if t.name)
+        readers = (layer for dq in node.outputs[0].outputs for layer in dq.outputs[0].outputs)
+        foldable = foldable and not any(layer.name in but_for for layer in readers)
         codes = _codes(graph, quantizer) if foldable else None
         if codes is not None:
             graph.replace(node.outputs[0], codes)

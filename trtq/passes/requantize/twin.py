@@ -15,6 +15,7 @@ from trtq.graph.quantizers import Quantizer, dequantizer_of, is_dq, is_q, other_
 from trtq.graph.work import does_work
 from trtq.passes.requantize.strip import real_weight
 from trtq.plan.plan import Decision, FloatType, Pair
+from trtq.plan.token_scales import scaling_in
 from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
 
 
@@ -40,7 +41,7 @@ def decisions_in(graph: Graph, macs: Mapping[str, int]) -> dict[str, Decision]:
         operands = [Quantizer(dq) for dq in map(dequantizer_of, node.inputs[:2]) if dq]
         is_quantized = len(operands) == 2 and node.op not in RECURRENT
         weights = [_spec(each) for each in operands if is_quantized and each.constant is not None]
-        inputs = [_spec(each) for each in operands if is_quantized and each.constant is None]
+        inputs = [_input_spec(each) for each in operands if is_quantized and each.constant is None]
         decisions[node.name] = Decision(
             op=node.op,
             reason="quantized in the model"
@@ -113,6 +114,10 @@ def _spec(dq: Quantizer) -> QuantSpec:
     by_axis = dq.is_per_axis and dq.constant is not None
     axis = dq.axis % len(dq.weight_shape) if by_axis else None
     return QuantSpec(_format(dq) or INT8, axis)
+
+
+def _input_spec(dq: Quantizer) -> QuantSpec:
+    return scaling_in(dq.q.inputs[0], _spec(dq)) if dq.q and _format(dq) is INT8 else _spec(dq)
 
 
 def _can_lift(graph: Graph, dq: Quantizer) -> bool:
