@@ -1,9 +1,11 @@
 """Layers and ranges that are protected whatever the samples say."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.nets import TOKENS, Net, Result, quantize
+from trtq.graph.ir import Graph
 from trtq.plan.plan import Decision
 from trtq.plan.protection import protected, with_headroom
 from trtq.targets.formats import INT8, QuantSpec
@@ -24,7 +26,7 @@ def test_a_deep_models_equal_layers_all_count_as_work():
     layers = dict.fromkeys(
         map(str, range(9000)), Decision(op="", reason="", weight=QuantSpec(INT8))
     )
-    assert protected(layers, dict.fromkeys(layers, 7), {}) == layers
+    assert protected(Graph(onnx.ModelProto(), 19), layers, dict.fromkeys(layers, 7), {}) == layers
 
 
 @pytest.mark.parametrize("method", ["auto", "entropy", "percentile", "mse"])

@@ -33,8 +33,12 @@ def hadamard(size: int) -> Array:
     return matrix / np.float32(math.sqrt(size))
 
 
-def rotated(values: Array, axis: int) -> Array:
-    """Along one axis of a matrix."""
+def rotated(values: Array, axis: int, run: int | None = None) -> Array:
+    """Along one axis of a matrix. With a `run`, a block is so many neighbours."""
+    if run is not None:
+        runs = values.reshape(-1, run, 1 if axis else values.shape[1])
+        result = runs[..., 0] @ hadamard(run) if axis else hadamard(run) @ runs
+        return np.asarray(result).reshape(values.shape)
     size = block_size(values.shape[axis])
     blocks = values.reshape(len(values), size, -1) if axis else values.reshape(size, -1)
     return np.asarray(hadamard(size) @ blocks).reshape(values.shape)

@@ -22,7 +22,12 @@ from trtq.plan.plan import AS_WRITTEN, Adjustment, Pair, Plan, Shift, TargetPlan
 from trtq.plan.precision import FP16_TINY, SAFE_PEAK
 from trtq.plan.scales import needs_fp32, weight_scales
 from trtq.plan.shifts import activation_pairs, apply_shifts
-from trtq.plan.token_scales import TOKEN_SCALE, apply_token_scales, per_token_layers
+from trtq.plan.token_scales import (
+    TOKEN_SCALE,
+    apply_token_scales,
+    fitting_the_folds,
+    per_token_layers,
+)
 from trtq.system.threads import each_layer
 from trtq.targets.formats import STATIC, QuantSpec
 from trtq.targets.target import Target
@@ -119,12 +124,13 @@ def _applicable(
     weights_alone = [name for name, spec in specs.items() if spec.format.is_for_weights_alone]
     tensors = {edge.tensor for edge in (*edges, *quantized_edges(graph, weights_alone, ()))}
     per_token = per_token_layers(plan)
-    return tuple(
+    fitting = [
         each
         for each in plan.recovery
         if each.fits(layers.get(each.layer or ""), per_token.get(each.layer or ""))
         or tensors.intersection(each.tensors)
-    )
+    ]
+    return fitting_the_folds(fitting)
 
 
 def _weight_pairs(

@@ -34,7 +34,7 @@ def to_float(graph: Graph, plan: Plan, reasons: Mapping[str, str], *, spared: bo
                 layers[name] = plan.layers[name].in_float(reason)
         if block.mix in layers and block.projection in quantized - layers.keys():
             projection = plan.layers[block.projection]  # whose Q is now a kernel of its own anyway
-            if projection.noise_by_input and projection.format is INT8:
+            if projection.format is INT8 and per_token_layers(plan):
                 layers[block.projection] = with_input(projection, best_input(projection))
 
     floats = [name for name, decision in layers.items() if not decision.is_quantized]

@@ -109,6 +109,7 @@ class EditKind(enum.Enum):
     # For a layer with per-token scales, one of `values` for each channel of its input.
     CENTRE_TOKENS = "centre_tokens"  # is taken from it
     BALANCE_TOKENS = "balance_tokens"  # then multiplies it
+    FOLD_ROTATION = "fold_rotation"  # that and the rotation go into the columns `values` of `node`
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ class Adjustment:
     format: Format = INT8  # of the layer's weight
     block_size: int | None = None
     activations: QuantSpec | None = None  # of the layer, if its scales are per token
+    after_a_fold: bool = False  # fitted to the layer's weight with a rotation folded into it
 
     def fits(self, weight: QuantSpec | None, per_token: QuantSpec | None = None) -> bool:
         """Whether the layer is quantized as this was fitted."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 import onnx_graphsurgeon as gs
 
 from trtq.graph import operators as ops
-from trtq.graph.ir import constant_at, op_of, producer
+from trtq.graph.branches import Branch, scopes_of
+from trtq.graph.ir import Graph, constant_at, op_of, producer
 from trtq.plan.plan import Decision
 from trtq.plan.precision import FP16_TINY
 from trtq.targets.formats import FP8
@@ -26,23 +28,37 @@ _LARGEST_FP8_RANGE = 60_000.0  # whose ends are finite in FP16
 
 
 def protected(
-    decisions: Mapping[str, Decision], macs: Mapping[str, int], exact: Mapping[str, str]
+    graph: Graph,
+    decisions: Mapping[str, Decision],
+    macs: Mapping[str, int],
+    exact: Mapping[str, str],
 ) -> dict[str, Decision]:
     """`decisions`, with the layers in float that must be `exact` or that have next to no work.
 
-    Such a layer gains nothing, and is often the one that decodes boxes or ranks classes.
+    Such a layer gains nothing, and is often the one that decodes boxes or ranks classes. Its work
+    is weighed against the layers that run when it does.
     """
     others = {name for name, decision in decisions.items() if decision.op not in ops.LAYER_OPS}
     macs = {name: count for name, count in macs.items() if name not in others}
-    total = sum(macs.values())
-    least = min(_NO_WORK, _NO_WORK_BESIDE_OTHERS / max(len(macs), 1)) * total
+    scopes = scopes_of(graph)[0]
+
+    @functools.cache
+    def least(scope: tuple[Branch, ...]) -> float:
+        sides = dict(scope)
+        beside = [
+            count
+            for name, count in macs.items()
+            if all(sides.get(node, side) == side for node, side in scopes.get(name, ()))
+        ]
+        return min(_NO_WORK, _NO_WORK_BESIDE_OTHERS / max(len(beside), 1)) * sum(beside)
+
     result = dict(decisions)
     for name, decision in decisions.items():
         if decision.pinned or not decision.is_quantized:
             continue
         if name in exact:
             result[name] = decision.in_float(exact[name], float_type="fp32")
-        elif macs.get(name, total) < least:
+        elif macs.get(name, math.inf) < least(tuple(scopes.get(name, ()))):
             result[name] = decision.in_float(
                 f"it has next to no work for {decision.format} to save"
             )

@@ -14,11 +14,13 @@ from trtq.errors import InputError
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, given
 from trtq.graph.layers import Weighted, weighted
-from trtq.graph.signature import Shape
+from trtq.graph.rotation import block_size
+from trtq.graph.signature import Array, Shape
 from trtq.plan.biases import channels_read, returning_bias
 from trtq.plan.plan import Adjustment, Edit, EditKind, Pair
 from trtq.plan.scales import NARROWING_STEPS
 from trtq.plan.shifts import SHIFTING
+from trtq.targets.formats import ROTATED
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Sum", "LayerNormalization", "RMSNormalization")
 
@@ -32,7 +34,8 @@ def check_recovery(graph: Graph, recovery: Iterable[Adjustment], origin: str) ->
         problems += [f"there is no tensor {t!r}" for t in adjustment.tensors if t not in tensors]
         if adjustment.layer is None and not adjustment.tensors:
             problems.append("it serves no layer and no tensor")
-        if adjustment.layer and any(edit.node != adjustment.layer for edit in adjustment.edits):
+        own = [edit for edit in adjustment.edits if edit.kind is not EditKind.FOLD_ROTATION]
+        if adjustment.layer and any(edit.node != adjustment.layer for edit in own):
             problems.append(f"it serves {adjustment.layer!r} and edits another node")
         for problem in filter(None, problems):
             raise InputError(
@@ -82,6 +85,8 @@ def _edit_problem(graph: Graph, edit: Edit, node: gs.Node | None, within: Adjust
         fits = values.dtype.kind == "f" and layer.is_plain and within.activations is not None
         fits = fits and values.shape == (layer.input_channels,)
         fits = fits and (edit.kind is EditKind.CENTRE_TOKENS or values.min() > 0)
+    elif edit.kind is EditKind.FOLD_ROTATION:
+        fits = layer.is_plain and _can_fold(values, layer, within)
     elif edit.kind is EditKind.NARROW_SCALES:
         is_in_range = values.dtype.kind == "i" and np.isin(values, range(NARROWING_STEPS)).all()
         fits = bool(is_in_range) and values.shape == _blocks_of(layer, within)
@@ -92,6 +97,15 @@ def _edit_problem(graph: Graph, edit: Edit, node: gs.Node | None, within: Adjust
     if fits:
         return None
     return f"{edit.node!r} cannot take these {values.dtype} {list(values.shape)} as its values"
+
+
+def _can_fold(columns: Array, layer: Weighted, within: Adjustment) -> bool:
+    sizes = [each.values.size for each in within.edits if each.kind is EditKind.BALANCE_TOKENS]
+    if within.activations != ROTATED or columns.ndim != 2 or sizes != [columns.size]:
+        return False
+    are_outputs = columns.dtype.kind == "i" and np.isin(columns, range(layer.output_channels)).all()
+    are_distinct = len(np.unique(columns)) == columns.size
+    return bool(are_outputs and are_distinct and block_size(columns.shape[1]) == columns.shape[1])
 
 
 def _blocks_of(layer: Weighted, adjustment: Adjustment) -> Shape | None:

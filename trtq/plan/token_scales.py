@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -24,8 +24,9 @@ from trtq.graph.ir import Graph, given, made_by, producer
 from trtq.graph.layers import Weighted, weighted
 from trtq.graph.signature import Array
 from trtq.graph.writer import Writer
-from trtq.plan.edits import bias_input
-from trtq.plan.plan import Adjustment, Decision, EditKind, Plan
+from trtq.plan.edits import bias_input, edits_of
+from trtq.plan.plan import Adjustment, Decision, Edit, EditKind, Plan
+from trtq.plan.value_columns import ValueColumns
 from trtq.targets.formats import INT8, SCALINGS, STATIC, QuantSpec
 
 TOKEN_SCALE = np.asarray(np.float16(1 / 127), np.float32)
@@ -34,11 +35,50 @@ _AXES_AS_INPUT = 18  # the opset
 _MOST_AXES = 6  # a butterfly adds two, and TensorRT takes eight
 
 
-class Balance(NamedTuple):
-    """For each channel of a layer's input."""
+@dataclass(frozen=True)
+class Balance:
+    """`centres` and `gains` are for each channel of a layer's input. With a `fold`, the gains and
+    the rotation are in the weight of attention's V, and cost nothing at run time."""
 
     centres: Array
     gains: Array
+    is_rotated: bool
+    fold: ValueColumns | None = None
+
+    def rotate(self, values: Array, axis: int) -> Array:
+        run = self.fold.columns.shape[1] if self.fold else None
+        return rotation.rotated(values, axis, run) if self.is_rotated else values
+
+    def of_the_weight(self, weight: Array, axis: int) -> Array:
+        """What multiplies the balanced input. `axis` lists the inputs."""
+        return self.rotate(weight / along(self.gains.astype(np.float32), axis, 2), axis)
+
+    def folded(self, values: Array, axis: int) -> Array:
+        """V's weight or bias, whose outputs lie along `axis`."""
+        assert self.fold is not None
+        result, columns = np.moveaxis(values, axis, -1).copy(), self.fold.columns.ravel()
+        scaled = result[..., columns] * self.gains.astype(np.float32)
+        result[..., columns] = self.rotate(scaled.reshape(-1, len(columns)), 1).reshape(
+            scaled.shape
+        )
+        return np.ascontiguousarray(np.moveaxis(result, -1, axis))
+
+    def edits(self, layer: str) -> tuple[Edit, ...]:
+        fold = [Edit(EditKind.FOLD_ROTATION, *self.fold)] if self.fold else []
+        centres = Edit(EditKind.CENTRE_TOKENS, layer, self.centres)
+        return centres, Edit(EditKind.BALANCE_TOKENS, layer, self.gains), *fold
+
+    @staticmethod
+    def of(edits: Iterable[Edit], width: int, spec: QuantSpec) -> Balance:
+        balance = Balance(np.zeros(width, np.float32), np.ones(width, np.float32), spec.rotated)
+        for edit in edits:
+            if edit.kind is EditKind.CENTRE_TOKENS:
+                balance = replace(balance, centres=edit.values.astype(np.float32))
+            elif edit.kind is EditKind.BALANCE_TOKENS:
+                balance = replace(balance, gains=edit.values.astype(np.float32))
+            elif edit.kind is EditKind.FOLD_ROTATION:
+                balance = replace(balance, fold=ValueColumns(edit.node, edit.values))
+        return balance
 
 
 def why_not_per_token(node: gs.Node, spec: QuantSpec) -> str | None:
@@ -82,29 +122,41 @@ def best_input(decision: Decision) -> QuantSpec:
     return SCALINGS[min(noises, key=noises.__getitem__, default=STATIC.scaling)]
 
 
-def balanced_weight(weight: Array, axis: int, gains: Array, is_rotated: bool) -> Array:
-    """What multiplies the balanced input. `axis` lists the inputs."""
-    weight = weight / along(gains.astype(np.float32), axis, 2)
-    return rotation.rotated(weight, axis) if is_rotated else weight
+def fitting_the_folds(recovery: Sequence[Adjustment]) -> tuple[Adjustment, ...]:
+    """What was fitted to a weight holds only with the fold that it had, or with none."""
+    folded = {edit.node for edit in edits_of(recovery, EditKind.FOLD_ROTATION)}
+    return tuple(
+        each
+        for each in recovery
+        if each.after_a_fold == (each.layer in folded)
+        or any(edit.kind is EditKind.BALANCE_TOKENS for edit in each.edits)
+    )
 
 
 def apply_token_scales(
     graph: Graph, specs: Mapping[str, QuantSpec], recovery: Iterable[Adjustment]
 ) -> dict[str, str]:
     """Returns the nodes that it added, each with the layer that it serves."""
-    edits = {(edit.node, edit.kind): edit.values for each in recovery for edit in each.edits}
-    nodes, added = graph.by_name(), dict[str, str]()
+    nodes, edits, added = (
+        graph.by_name(),
+        defaultdict[str | None, list[Edit]](list),
+        dict[str, str](),
+    )
+    for adjustment in recovery:
+        edits[adjustment.layer] += adjustment.edits
+    layers = {name: Weighted(nodes[name], 1) for name in specs}
+    balances = {n: Balance.of(edits[n], x.input_channels, specs[n]) for n, x in layers.items()}
+    for balance in balances.values():
+        if balance.fold:
+            _fold(graph, Weighted(nodes[balance.fold.layer], 1), balance)
+
     scaled: dict[Hashable, tuple[gs.Tensor, gs.Tensor]] = {}  # Q, K and V share theirs
-    for name, spec in specs.items():
-        layer, first_new = Weighted(nodes[name], 1), len(graph.nodes)
-        balance = Balance(
-            edits.get((name, EditKind.CENTRE_TOKENS), np.zeros(layer.input_channels, np.float32)),
-            edits.get((name, EditKind.BALANCE_TOKENS), np.ones(layer.input_channels, np.float32)),
-        )
-        key = layer.data.name, spec, balance.centres.tobytes(), balance.gains.tobytes()
+    for name, layer in layers.items():
+        balance, first_new = balances[name], len(graph.nodes)
+        key = layer.data.name, specs[name], balance.centres.tobytes(), balance.gains.tobytes()
         if key not in scaled:
-            scaled[key] = _scale_tokens(graph, layer, spec, balance)
-        _rewrite_layer(graph, layer, spec, balance, *scaled[key])
+            scaled[key] = _scale_tokens(graph, layer, balance)
+        _rewrite_layer(graph, layer, balance, *scaled[key])
         for node in graph.nodes[first_new:]:
             added[node.name] = name
             for tensor in node.outputs:
@@ -114,19 +166,28 @@ def apply_token_scales(
     return added
 
 
-def _scale_tokens(
-    graph: Graph, layer: Weighted, spec: QuantSpec, balance: Balance
-) -> tuple[gs.Tensor, gs.Tensor]:
+def _fold(graph: Graph, layer: Weighted, balance: Balance) -> None:
+    change = functools.partial(balance.folded, axis=layer.axis or 0)
+    layer.node.inputs[1] = derive(graph.fresh(layer.weight.name), layer.weight, change)
+    node, slot, _ = bias_input(graph, layer.node) or (layer.node, 2, 1.0)
+    if (bias := given(node, slot)) is not None:
+        whole = bias.values + np.zeros(layer.output_channels, np.float32)
+        node.inputs[slot] = graph.constant(bias.name, balance.folded(whole, -1))
+
+
+def _scale_tokens(graph: Graph, layer: Weighted, balance: Balance) -> tuple[gs.Tensor, gs.Tensor]:
     """The tokens, each within -1 to 1, and what each was divided by."""
     write, tensor = Writer(graph, f"{layer.node.name}/per_token"), layer.data
-    width, gains = layer.input_channels, balance.gains.astype(np.float32)
-    if balance.centres.any():
-        tensor = write("Sub", tensor, balance.centres.astype(np.float32))
-    if spec.rotated:
-        tensor = write("Mul", tensor, gains / np.float32(math.sqrt(rotation.block_size(width))))
-        tensor = rotation.write_butterflies(write, tensor, _rank(layer), width)
-    elif (gains != 1).any():
-        tensor = write("Mul", tensor, gains)
+    width, centres, gains = layer.input_channels, balance.centres, balance.gains
+    if balance.fold:
+        tensor = write("Sub", tensor, balance.rotate((centres * gains)[None], 1)[0])
+    else:
+        tensor = write("Sub", tensor, centres) if centres.any() else tensor
+        size = rotation.block_size(width) if balance.is_rotated else 1
+        factors = gains / np.float32(math.sqrt(size))
+        tensor = write("Mul", tensor, factors) if (factors != 1).any() else tensor
+        if balance.is_rotated:
+            tensor = rotation.write_butterflies(write, tensor, _rank(layer), width)
     magnitudes, last = write("Abs", tensor), _rank(layer) - 1
     if graph.opset >= _AXES_AS_INPUT:
         peaks = write("ReduceMax", magnitudes, write.ints(last))
@@ -141,7 +202,6 @@ def _scale_tokens(
 def _rewrite_layer(
     graph: Graph,
     layer: Weighted,
-    spec: QuantSpec,
     balance: Balance,
     tokens: gs.Tensor,
     peaks: gs.Tensor,
@@ -156,9 +216,7 @@ def _rewrite_layer(
         bias = np.zeros_like(bias)
     node.attrs.pop("beta", None)
 
-    change = functools.partial(
-        balanced_weight, axis=int(not layer.axis), gains=balance.gains, is_rotated=spec.rotated
-    )
+    change = functools.partial(balance.of_the_weight, axis=int(not layer.axis))
     node.inputs = [tokens, derive(graph.fresh(weight.name), weight, change)]
     result = node.outputs[0]
     node.outputs[0] = gs.Variable(graph.fresh(f"{result.name}/unit"), result.dtype, result.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -50,9 +50,32 @@ def seen_shapes(samples: Samples) -> Profile:
 
 def _usual_run(samples: Samples) -> tuple[Shape, ...]:
     """Each input's commonest shape if a run has those together, and else the commonest run's."""
-    runs = samples.run_shapes
-    commonest = tuple(map(_commonest, samples.shapes.values()))
+    runs = _runs_of_the_commonest_branch(samples)
+    by_input = [Counter[Shape]() for _ in samples.shapes]
+    for shapes, count in runs.items():
+        for counts, shape in zip(by_input, shapes, strict=True):
+            counts[shape] += count
+    commonest = tuple(map(_commonest, by_input))
     return commonest if commonest in runs else _commonest(runs)
+
+
+def _runs_of_the_commonest_branch(samples: Samples) -> Counter[tuple[Shape, ...]]:
+    """A merged decoder's first steps all have one shape, and each later step has its own. A switch
+    among the inputs tells them apart, or a cache that is empty."""
+    switches = [
+        spec.name
+        for spec in samples.inputs
+        if spec.dtype == bool and all(math.prod(each) == 1 for each in samples.shapes[spec.name])
+    ]
+    kinds: dict[tuple[bool, ...], Counter[tuple[Shape, ...]]] = defaultdict(Counter)
+    if switches:
+        for feed in samples:
+            shapes = tuple(feed[name].shape for name in samples.shapes)
+            kinds[tuple(feed[name].item() for name in switches)][shapes] += 1
+    else:
+        for shapes, count in samples.run_shapes.items():
+            kinds[tuple(map(all, shapes))][shapes] += count
+    return kinds[max(kinds, key=lambda kind: (kinds[kind].total(), kind))]
 
 
 def _commonest(counts: Counter[Any]) -> Any:

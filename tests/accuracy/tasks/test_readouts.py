@@ -51,7 +51,7 @@ def test_class_scores_are_judged_less_their_mean_on_their_own_axis(name, shape, 
     assert accuracy.sqnr_db == pytest.approx(
         min(sqnr(centred(want, axis), centred(got, axis)), 200), abs=0.3
     )
-    assert accuracy.outputs[0].sqnr_db > accuracy.sqnr_db + 10 or not Result().int8
+    assert sqnr(want, got) > accuracy.sqnr_db - 12  # a sigmoid would read the offset
 
 
 def test_the_divergence_is_that_of_the_softmax():

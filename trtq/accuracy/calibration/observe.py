@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,11 +11,14 @@ from trtq.accuracy.calibration.collect import Observations, Wanted, collect
 from trtq.accuracy.calibration.padding import Padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
 from trtq.accuracy.calibration.stats import CalibrationStats
+from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph
 from trtq.graph.layers import layer_macs
 from trtq.graph.signature import Shape
 from trtq.graph.types import static_shapes
+from trtq.ort.plugins import runnable_part
+from trtq.ort.routes import find_routes
 from trtq.ort.survey import untaken_nodes
 from trtq.plan.exact import exact_nodes
 from trtq.plan.precision import complete_peaks, fp32_nodes, tensors_to_watch
@@ -68,11 +73,30 @@ def stats_from_observations(
     stats = stats_from_peaks(graph, observed.peaks, shapes)
     return replace(
         stats,
+        macs=_as_often_as_they_run(stats.macs, graph, samples, device),
         fp32=stats.fp32 | untaken_nodes(graph, samples, range(len(samples)), device),
         histograms=observed.histograms,
         counts=counts,
         input_shapes={name: each.max for name, each in seen_shapes(samples).items()},
     )
+
+
+def _as_often_as_they_run(
+    macs: Mapping[str, int], graph: Graph, samples: Samples, device: str
+) -> dict[str, int]:
+    """A branch's work counts by how often it is taken, against the commoner side of its If."""
+    part, taken = runnable_part(graph), Counter[Branch]()
+    for route in find_routes(part, samples, range(len(samples)), device):
+        taken.update(dict.fromkeys(route.branches, len(route.runs)))
+    rates = {
+        branch: count / max(n for other, n in taken.items() if other.node == branch.node)
+        for branch, count in taken.items()
+    }
+    scopes = scopes_of(part)[0]
+    return {
+        name: math.ceil(count * math.prod(rates.get(each, 1) for each in scopes.get(name, ())))
+        for name, count in macs.items()
+    }
 
 
 def stats_from_peaks(

@@ -32,7 +32,9 @@ class BiasCorrection(Technique):
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
         graph, nodes, specs = evidence.graph, evidence.graph.by_name(), evidence.formats.weights
-        static = [each for each in recovered.adjustments if each.activations is None]
+        static = [
+            each for each in recovered.adjustments if not (each.activations or each.after_a_fold)
+        ]
         changes, narrowed = code_edits(static), narrowings(static)
         output_gains = _output_gains(recovered.adjustments, nodes)
 

@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from trtq.accuracy.recover.gptq import feedback_of
 from trtq.accuracy.recover.input_rows import Rows
-from trtq.graph import rotation
 from trtq.graph.signature import Array
+
+Rotate: TypeAlias = Callable[[Array, int], Array]  # a matrix, along an axis
 
 _WIDEST = 3072  # which bounds the memory: a wider layer has segments that ignore one another
 _VALUES_AT_ONCE = 1 << 22
 
 
 class LayerInputs:
-    """A layer's `rows`, less each channel's `mean` and times its gain, and then perhaps `rotated`.
+    """A layer's `rows`, less each channel's `mean` and times its gain, and then perhaps rotated.
     `peaks` are the channels' largest magnitudes."""
 
     def __init__(
-        self, rows: Rows, groups: int, mean: Array, gains: Array, peaks: Array, rotated: bool
+        self,
+        rows: Rows,
+        groups: int,
+        mean: Array,
+        gains: Array,
+        peaks: Array,
+        rotate: Rotate | None,
     ) -> None:
         taps, width = rows.fitted.shape[1] // len(mean), rows.fitted.shape[1] // groups
         # A power of two near the largest value, so that no square overflows.
@@ -32,10 +41,8 @@ class LayerInputs:
 
         def prepared(stored: Array, part: slice) -> Array:
             """[group, row, input], in `unit`s"""
-            if rotated:  # which mixes the parts
-                return rotation.rotated((stored.astype(np.float32) - mean[0]) * factors[0], 1)[
-                    None, :, part
-                ]
+            if rotate is not None:  # which mixes the parts
+                return rotate((stored.astype(np.float32) - mean[0]) * factors[0], 1)[None, :, part]
             grouped = stored.reshape(-1, groups, width)[:, :, part].swapaxes(0, 1)
             values = grouped.astype(np.float32, order="C")
             values -= mean[..., part]

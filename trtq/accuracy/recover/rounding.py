@@ -24,7 +24,6 @@ from trtq.graph.signature import Array
 from trtq.plan.edits import code_edit, narrowings
 from trtq.plan.plan import Edit
 from trtq.plan.scales import weight_scales
-from trtq.plan.token_scales import balanced_weight
 from trtq.system.progress import track
 from trtq.system.threads import each_layer
 from trtq.targets.formats import INT8, Format, QuantSpec
@@ -55,6 +54,7 @@ class WeightRounding(Technique):
         layers, specs = recovered.scaled_layers(evidence), evidence.formats.weights
         noise = sum(sorted(recovered.noises(evidence))[:-MOST_LAYERS])  # about what sparing leaves
         nodes, narrowed = evidence.graph.by_name(), narrowings(recovered.adjustments)
+        folds = recovered.folds
 
         def pays(layer: Weighted) -> bool:
             name, own = layer.node.name, recovered.weight_noise[layer.node.name]
@@ -75,28 +75,29 @@ class WeightRounding(Technique):
         def rounded(key: _Reading) -> list[tuple[Edit, float]]:
             readers, gains, balance = alike[key], recovered.gains[key.tensor], None
             mean = evidence.activations[key.tensor].mean
-            is_rotated = key.per_token is not None and key.per_token.rotated
             if key.per_token is not None:
                 balance = recovered.balances[readers[0].node.name, key.per_token]
                 gains = gains * balance.gains
             elif not key.has_bias:  # with one, bias correction removes the mean's error
                 mean = np.zeros_like(mean)
-            inputs = evidence.layer_inputs(readers[0], key.tensor, mean, gains, rotated=is_rotated)
+            rotate = balance.rotate if balance and balance.is_rotated else None
+            inputs = evidence.layer_inputs(readers[0], key.tensor, mean, gains, rotate)
             fits = []
             for layer in readers if inputs else ():
                 name, weight = layer.node.name, layer.weight.values
                 if 2 * np.count_nonzero(weight) <= weight.size:  # sparse kernels need its zeros
                     continue
+                if name in folds:
+                    weight = folds[name].folded(weight, layer.axis or 0)
                 if balance is not None:
-                    weight = balanced_weight(weight, int(not layer.axis), balance.gains, is_rotated)
+                    weight = balance.of_the_weight(weight, int(not layer.axis))
                 assert inputs is not None
                 fits.append(_fit_layer(layer, weight, specs[name], narrowed.get(name), inputs))
             return [fit for fit in fits if fit]
 
         for fits in track(each_layer(rounded, alike), "Rounding weights", len(alike)):
             for edit, noise_left in fits:
-                per_token = recovered.inputs.get(edit.node)
-                recovered.add(self, specs[edit.node], edit, noise_left, per_token)
+                recovered.add_as_scaled(self, specs[edit.node], edit, noise_left)
 
 
 class _Reading(NamedTuple):

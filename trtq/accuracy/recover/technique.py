@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from trtq.accuracy.calibration.collect import ChannelStats
 from trtq.accuracy.recover.fitted_formats import FittedFormats
 from trtq.accuracy.recover.input_rows import InputRows
-from trtq.accuracy.recover.layer_inputs import LayerInputs
+from trtq.accuracy.recover.layer_inputs import LayerInputs, Rotate
 from trtq.accuracy.recover.noise import ActivationNoise, WeightNoise
 from trtq.accuracy.recover.probe import Probe
 from trtq.graph.ir import Graph
@@ -78,13 +78,13 @@ class Evidence:
         return bias_input(self.graph, layer.node) is not None
 
     def layer_inputs(
-        self, layer: Weighted, tensor: str, mean: Array, gains: Array, *, rotated: bool = False
+        self, layer: Weighted, tensor: str, mean: Array, gains: Array, rotate: Rotate | None = None
     ) -> LayerInputs | None:
         """Its rows of `tensor`, less `mean` and times `gains`. None if it has too few."""
         rows, (first, second) = self.rows.read(layer), self.halves[tensor]
         if rows is None:
             return None
-        return LayerInputs(rows, layer.groups, mean, gains, (first + second).largest, rotated)
+        return LayerInputs(rows, layer.groups, mean, gains, (first + second).largest, rotate)
 
     @cached_property
     def shares(self) -> dict[str, dict[str, float]]:
@@ -166,27 +166,29 @@ class Recovered:
             shifts.append(Adjustment(technique, (Edit(kind, node, values, slot),), None, (tensor,)))
         return (*shifts, *self.adjustments)
 
-    def add(
-        self,
-        by: Technique,
-        spec: QuantSpec,
-        edit: Edit,
-        noise_left: float = 1.0,
-        per_token: QuantSpec | None = None,
-    ) -> None:
+    @property
+    def folds(self) -> dict[str, Balance]:
+        """Those that are made by default, by the layer that takes each."""
+        balances = (self.balances[key] for key in self.inputs.items())
+        return {each.fold.layer: each for each in balances if each.fold}
+
+    def add(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float = 1.0) -> None:
         """An edit that serves one layer, whose weight is quantized by `spec`."""
         fitted_to = spec.format, spec.block_size
-        if per_token is not None:
-            self.adjustments.append(
-                Adjustment(by.name, (edit,), edit.node, (), *fitted_to, per_token)
-            )
-            before = self.token_noise[edit.node, per_token]
-            self.token_noise[edit.node, per_token] = before._replace(
-                weight=before.weight * noise_left
-            )
-            return
         self.adjustments.append(Adjustment(by.name, (edit,), edit.node, (), *fitted_to))
         self.weight_noise[edit.node] *= noise_left
+
+    def add_as_scaled(self, by: Technique, spec: QuantSpec, edit: Edit, noise_left: float) -> None:
+        """Like `add`, for the layer as it is by default: per token, or with a fold."""
+        per_token = self.inputs.get(edit.node)
+        self.add(by, spec, edit, 1.0 if per_token else noise_left)
+        self.adjustments[-1] = replace(
+            self.adjustments[-1], activations=per_token, after_a_fold=edit.node in self.folds
+        )
+        if per_token:
+            before = self.token_noise[edit.node, per_token]
+            after = before._replace(weight=before.weight * noise_left)
+            self.token_noise[edit.node, per_token] = after
 
     def scaled_layers(self, evidence: Evidence) -> list[tuple[Weighted, str]]:
         """Each layer with the gains folded into its weight, and the tensor that it read before."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -26,14 +27,14 @@ from trtq.accuracy.recover.technique import (
     shortened,
 )
 from trtq.graph import operators as ops
-from trtq.graph import rotation
 from trtq.graph.ir import constant_slot, made_by, producer
 from trtq.graph.layers import Weighted
 from trtq.graph.signature import Array
 from trtq.plan.attention import attention_blocks
-from trtq.plan.plan import Adjustment, Edit, EditKind
+from trtq.plan.plan import Adjustment
 from trtq.plan.precision import SAFE_PEAK
-from trtq.plan.token_scales import Balance, balanced_weight, why_not_per_token
+from trtq.plan.token_scales import Balance, why_not_per_token
+from trtq.plan.value_columns import ValueColumns, value_columns
 from trtq.system.threads import each_layer
 from trtq.targets.formats import INT8, PER_TOKEN, ROTATED, STATIC, QuantSpec
 
@@ -60,13 +61,15 @@ class TokenScales(Technique):
             if tensor in evidence.probe.tokens and not why_not_per_token(layer.node, PER_TOKEN):
                 readers.setdefault(tensor, []).append(layer)
         whole, tensors = sum(recovered.noises(evidence)), evidence.graph.all_tensors()
-        projections = {block.projection for block in attention_blocks(evidence.graph)}
+        projections = {block.projection: block for block in attention_blocks(evidence.graph)}
 
         def fit_tensor(name: str) -> dict[QuantSpec, _Fit]:
-            able = [
-                x for x in (PER_TOKEN, ROTATED) if not why_not_per_token(readers[name][0].node, x)
-            ]
-            fits = {spec: _Fit(evidence, recovered, name, readers[name], spec) for spec in able}
+            layers, block = readers[name], projections.get(readers[name][0].node.name)
+            fits = {PER_TOKEN: _Fit(evidence, recovered, name, layers, is_rotated=False)}
+            if not why_not_per_token(layers[0].node, ROTATED):
+                fold = value_columns(evidence.graph, block, evidence.shapes) if block else None
+                fold = fold if fold and fold.layer not in evidence.locked else None
+                fits[ROTATED] = _Fit(evidence, recovered, name, layers, is_rotated=True, fold=fold)
             return {spec: fit for spec, fit in fits.items() if fit.is_usable}
 
         for name, fits in zip(readers, each_layer(fit_tensor, readers), strict=True):
@@ -76,17 +79,17 @@ class TokenScales(Technique):
             for spec, fit in fits.items():
                 for each in names:
                     self._add(recovered, each, spec, fit)
-                is_free = projections.issuperset(names) or _is_free(tensors[name], spec)
-                gains_enough = fit.total < min(_WORTHWHILE * least, least - _LEAST_SHARE * whole)
-                if is_free and gains_enough and whole > _GOOD_ENOUGH:
+                if names[0] in projections:  # after float attention, whose heads a kernel joins
+                    is_better = fit.total < least
+                else:
+                    is_better = fit.total < min(_WORTHWHILE * least, least - _LEAST_SHARE * whole)
+                    is_better &= _is_free(tensors[name], spec)
+                if is_better and whole > _GOOD_ENOUGH:
                     best, least = spec, fit.total
             recovered.inputs |= dict.fromkeys(names if best.per_token else (), best)
 
     def _add(self, recovered: Recovered, layer: str, spec: QuantSpec, fit: _Fit) -> None:
-        edits = (
-            Edit(EditKind.CENTRE_TOKENS, layer, fit.balance.centres),
-            Edit(EditKind.BALANCE_TOKENS, layer, fit.balance.gains),
-        )
+        edits = fit.balance.edits(layer)
         recovered.adjustments.append(Adjustment(self.name, edits, layer, activations=spec))
         recovered.balances[layer, spec] = fit.balance
         recovered.token_noise[layer, spec] = fit.noise[layer]
@@ -101,10 +104,12 @@ class _Fit:
         recovered: Recovered,
         name: str,
         layers: Sequence[Weighted],
-        spec: QuantSpec,
+        *,
+        is_rotated: bool,
+        fold: ValueColumns | None = None,
     ) -> None:
         self._evidence, self._source = evidence, evidence.activations[name]
-        self._spec, self._rows = spec, evidence.probe.tokens[name]
+        self._rows = evidence.probe.tokens[name]
         self._squares, variances = self._source.weighted_moments()
         gains = self._scaled_for_fp16(_even_gains(self._squares, variances), recovered.gains[name])
 
@@ -113,8 +118,11 @@ class _Fit:
         self.balance = Balance(
             shortened(self._source.mean * smoothing, _EXACT_BITS),
             shortened(gains / smoothing, _EXACT_BITS),
+            is_rotated,
+            fold,
         )
         self._gains = self.balance.gains * smoothing
+        self._unsmoothed = replace(self.balance, gains=self._gains)
         own, nodes = self._noise_of_the_tensor(), evidence.graph.by_name()
         shares = {x.node.name: evidence.shares[x.node.name][name] for x in layers}
         self.noise = {
@@ -122,8 +130,11 @@ class _Fit:
             for each, share in shares.items()
         }
         self.total = sum(map(sum, self.noise.values()))
-        sizes = np.abs(np.concatenate(self.balance))
-        self.is_usable = bool(np.isfinite(self.total) and sizes.max() < SAFE_PEAK)
+        largest = max(np.abs(self.balance.centres).max(), self.balance.gains.max())
+        if fold:  # V itself may be far larger than any mean of it
+            peak = evidence.peaks.get(nodes[fold.layer].outputs[0].name, 0.0)
+            largest = max(largest, peak * self._gains.max())
+        self.is_usable = bool(np.isfinite(self.total) and largest < SAFE_PEAK)
 
     def _scaled_for_fp16(self, gains: Array, smoothing: Array) -> Array:
         """Their common factor is free. The weights keep their size, if the tensor then fits."""
@@ -135,7 +146,7 @@ class _Fit:
 
     def _noise_of_the_tensor(self) -> float:
         values = (self._rows.values.astype(np.float32) - self._source.mean) * self._gains
-        values = rotation.rotated(values, 1) if self._spec.rotated else values
+        values = self.balance.rotate(values, 1)
         peaks = np.abs(values).max(1).astype(np.float64)
         # A token's sum(g²) is taken to lie in the channels as all tokens' does.
         spread = (self._squares / self._gains**2).sum() / max(self._squares.sum(), 1e-60)
@@ -143,7 +154,7 @@ class _Fit:
 
     def _noise_of_the_weight(self, layer: Weighted) -> float:
         axis, probe, name = int(not layer.axis), self._evidence.probe, layer.node.name
-        weight = balanced_weight(layer.weight.values, axis, self._gains, self._spec.rotated)
+        weight = self._unsmoothed.of_the_weight(layer.weight.values, axis)
         peaks = np.abs(weight).max(axis).astype(np.float64) * layer.node.attrs.get("alpha", 1.0)
         averaging = probe.squares.get(name, 0) * (self._gains**2 * self._source.variance).sum()
         adding_up = probe.coherent.get(name, 0) * (self._gains**2 * self._source.drift).sum()

@@ -230,7 +230,7 @@ class _Calibration:
             choices = replace(start.plan, layers=self._decisions)
             plan = _refitted(graph, choices, stats, self._settings)
         else:
-            placed = protected(self._decisions, stats.macs, stats.exact_layers)
+            placed = protected(graph, self._decisions, stats.macs, stats.exact_layers)
             plan = draft_plan(graph, self._digest, stats, placed, self._settings)
         plan = plan.with_residuals(name for name in plan.residuals if name not in self._unseen)
         plan = replace(plan, fp32=plan.fp32 | self._unseen)

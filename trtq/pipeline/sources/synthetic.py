@@ -27,7 +27,7 @@ def plan_from_synthetic(
     edges = [edge for edge in candidate_edges(graph, decisions) if edge.node not in unseen]
     axes = dict.fromkeys(edge_tensors(edges))
     stats = observe(graph, samples, runs, shapes, axes=axes, device=device)
-    decisions = protected(decisions, stats.macs, stats.exact_layers)
+    decisions = protected(graph, decisions, stats.macs, stats.exact_layers)
     warn_if_mixed_blindly(settings)
     plan = draft_plan(graph, digest, stats, decisions, settings)
     return Planned(

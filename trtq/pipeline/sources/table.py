@@ -53,7 +53,9 @@ def plan_from_table(
     graph: Graph, model: ModelSource, table: Path, stats: CalibrationStats, settings: PlanSettings
 ) -> Planned:
     """`stats` say what FP16 needs to know, and include the table's own ranges."""
-    decisions = protected(starting_decisions(graph, settings), stats.macs, stats.exact_layers)
+    decisions = protected(
+        graph, starting_decisions(graph, settings), stats.macs, stats.exact_layers
+    )
     scales = read_table(table)
     usable = {name: scale for name, scale in scales.items() if 1e-12 < scale < np.inf}
     layers = [name for name, decision in decisions.items() if decision.is_quantized]
