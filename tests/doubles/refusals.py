@@ -4,6 +4,8 @@ import os
 
 from onnx import TensorProto
 
+from tests.doubles.checked import real
+
 MIXED_FORMATS = (  # mainline's words, before Blackwell
     "9: API Usage Error (INT8 and FP8 mixed precision is allowed only when building network with "
     "kSTRONGLY_TYPED mode on Blackwell+ platforms.)"
@@ -24,7 +26,7 @@ def refusal(model):
         return "9: Could not infer output types for operation: dequantize"
     codes = {types.get(name) for node in dequantizers for name in node.input}
     is_mixed = {TensorProto.INT8, TensorProto.FLOAT8E4M3FN} <= codes
-    if "mixed formats" in refused and is_mixed:
+    if is_mixed and ("mixed formats" in refused or _is_mainline_before_blackwell()):
         return MIXED_FORMATS
     if "anything quantized" in refused and dequantizers:
         return "2: Internal Error (unexplained)"
@@ -33,3 +35,8 @@ def refusal(model):
             fused = f"{node.input[1]} + {node.name} + PWN(activation)"
             return f"10: Could not find any implementation for node {fused}."
     return None
+
+
+def _is_mainline_before_blackwell():
+    is_blackwell = int(os.environ.get("DOUBLE_CAPABILITY_MAJOR", 8)) >= 10
+    return "rtx" not in real.__name__ and not is_blackwell

@@ -39,13 +39,13 @@ def mixed_convolutions():
     net.save(net.up(y, name="up", pads=[0, 0, 1, 1]))
 
 
-@pytest.mark.parametrize(("target", "stand_in"), [("trt10", INT8), ("rtx", FLOAT)])
+@pytest.mark.parametrize(("target", "stand_in"), [("blackwell", INT8), ("rtx", FLOAT)])
 def test_layers_with_no_fp8_kernel_are_int8_or_float_by_target(target, stand_in):
     mixed_convolutions()
     report = quantize(fp8=True, target=target)
     result = Result()
     assert [result.formats(name) for name in ("plain", "beside", "wide")] == [FP8, FP8, INT8]
-    assert result.formats("depthwise") == result.formats("up") == stand_in
+    assert (result.formats("depthwise"), result.formats("up")) == (stand_in, INT8)
     assert "32 taps" in next(layer.reason for layer in report.layers if layer.name == "wide")
     assert report.accuracy.sqnr_db == pytest.approx(worst_sqnr(), abs=1)
     assert_sound(target)
@@ -53,7 +53,7 @@ def test_layers_with_no_fp8_kernel_are_int8_or_float_by_target(target, stand_in)
 
 def test_one_tensor_has_a_tight_range_in_int8_and_a_wide_one_in_fp8():
     mixed_convolutions()
-    quantize(fp8=True)
+    quantize(fp8=True, target="blackwell")
     result = Result()
     assert 448 * float(result.scale("beside")) > 1.5 * 127 * float(result.scale("wide"))
 
@@ -91,7 +91,7 @@ def test_with_both_formats_each_layer_takes_the_better():
     net.save(even, net.linear(net.input("z", TOKENS, tails), name="tails"))
 
     def figures(**flags):
-        report = quantize(min_sqnr=-9, include="MatMul", **flags)
+        report = quantize(min_sqnr=-9, include="MatMul", target="blackwell", **flags)
         return np.array([output.sqnr_db for output in report.accuracy.outputs])
 
     fp8, int8, both = figures(fp8=True), figures(int8=True), figures(fp8=True, int8=True)

@@ -67,8 +67,8 @@ def test_a_report_reads_back_as_its_entry_describes_it(model, report):
 )
 def test_one_entry_and_its_plans_give_what_each_format_wrote(name, flags, written, sqnr_db):
     model, options = FORMATS / "model.onnx", dict.fromkeys(flags, True)
-    cached = trtq.quantize(model, "cached.onnx", cache_dir=FORMATS, **options)
-    trtq.quantize(model, "planned.onnx", plan=FORMATS / f"{name}.plan.json")
+    cached = trtq.quantize(model, "cached.onnx", cache_dir=FORMATS, target="blackwell", **options)
+    trtq.quantize(model, "planned.onnx", plan=FORMATS / f"{name}.plan.json", target="blackwell")
     assert numbers_in("cached.onnx") == numbers_in("planned.onnx") == written
     assert (cached.accuracy.sqnr_db, cached.accuracy.measured_with) == (sqnr_db, "cache")
 

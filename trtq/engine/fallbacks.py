@@ -1,7 +1,8 @@
 """What `build` tries when TensorRT refuses the quantized model and takes the float one.
 
 The steps are failures that users have reported of mainline TensorRT, with their ways out: weights
-as floats behind Q and DQ; FP32 scales as well; and the layer that the error names, in float.
+as floats behind Q and DQ; FP32 scales as well; and the layer that the error names, in float. If the
+error is that FP8 and INT8 are mixed, the layers of one of them go to float at once.
 """
 
 from __future__ import annotations
@@ -16,14 +17,15 @@ from trtq.accuracy.guard.hold import hold
 from trtq.errors import BuildError
 from trtq.graph.ir import producers
 from trtq.graph.quantizers import is_dq, is_q
-from trtq.passes.requantize.other_formats import strip_other_formats
 from trtq.pipeline.job import Job
 from trtq.pipeline.prepare import Prepared, lowered, measured
-from trtq.plan.moves import to_float
+from trtq.pipeline.variants import with_floats
+from trtq.plan.unmixed import in_the_other_format
 from trtq.results import Fallback
 from trtq.system.progress import log
 
 Built = TypeVar("Built")
+_MIXED = "INT8 and FP8 mixed precision"
 
 
 def with_fallback(job: Job, usual: Prepared, fallback: Fallback) -> Prepared:
@@ -69,6 +71,9 @@ def climb(
                 except BuildError as refusal:
                     log.debug("%s", refusal)
                     tried[fallback] = prepared, refusal
+            if mixed := _mixed_in(*tried[fallback]):
+                named = mixed
+                break  # no other form helps
             named = named or _nodes_named(*tried[fallback])
             if named and floats:
                 break  # the other forms did not help the first layer that was named
@@ -95,19 +100,20 @@ def _quantized_nodes(prepared: Prepared) -> list[str]:
 
 
 def _in_float(variant: Variant, nodes: Sequence[str]) -> Variant:
-    """The graph changes too where a model came with Q/DQ that stayed in it as nodes."""
-    source, plan = variant.source, variant.plan
-    plan = to_float(source, plan, dict.fromkeys(nodes, f"TensorRT refused it in {plan.format}"))
-    kept = {
-        name: replace(each, reason=f"TensorRT refused it in {each.precision.upper()}")
-        for name, each in plan.layers.items()
-        if each.kept_format and name in nodes
-    }
-    if kept:
-        source = source.clone()
-        strip_other_formats(source, kept)
-        plan = plan.with_layers({n: replace(each, kept_format=None) for n, each in kept.items()})
-    return replace(variant, source=source, plan=plan)
+    plan, reasons = variant.plan, {}
+    for name in nodes:
+        precision = plan.layers[name].precision if name in plan.layers else plan.format.name
+        reasons[name] = f"TensorRT refused it in {precision.upper()}"
+    return with_floats(variant, reasons)
+
+
+def _mixed_in(prepared: Prepared, error: BuildError) -> list[str]:
+    """The nodes of one format, if the error is about the mix. It names none."""
+    if _MIXED not in error.problem:
+        return []
+    variant = prepared.variant
+    target = replace(variant.target, mixes_fp8_with_int8=False)
+    return list(in_the_other_format(variant.source, variant.plan, target))
 
 
 def _nodes_named(prepared: Prepared, error: BuildError) -> list[str]:

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted, upsampling_factor, weighted
-from trtq.plan.attention import KERNELS
+from trtq.graph.signature import Shape
+from trtq.graph.types import infer_types
+from trtq.plan.attention import KERNELS, attention_blocks
 from trtq.plan.complete import one_scale_layers
 from trtq.plan.plan import Plan
 from trtq.plan.scales import weight_scales
-from trtq.targets.formats import Format
+from trtq.targets.formats import FP8, Format
 from trtq.targets.target import Target
 
 _MOST_SPREAD = 4.0  # of a weight's scales by channel: the narrow ones would lose two bits
 
 
-def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) -> dict[str, str]:
+def better_in_float(
+    graph: Graph, plan: Plan, target: Target, *, fuses: bool, heads: Mapping[str, int]
+) -> dict[str, str]:
     """Each with its reason. Those that the user or the model chose are not among them.
 
     `fuses` says that attention has a number of tokens that fuses, over the whole profile.
+    `heads` are from `fp8_heads`.
     """
     found = {}
     for node in graph.nodes:
@@ -32,7 +40,37 @@ def better_in_float(graph: Graph, plan: Plan, target: Target, *, fuses: bool) ->
             found[node.name] = f"{target.title} is not known to fuse {decision.format} attention"
         elif not fuses:
             found[node.name] = _unfused(decision.format)
+        elif node.name in heads and heads[node.name] not in (sizes := target.fp8_head_sizes):
+            found[node.name] = (
+                f"{target.title} fuses FP8 heads of {sizes[0]} to {sizes[-1]} in steps of "
+                f"{sizes.step}, and these have {heads[node.name]}"
+            )
     return {name: reason for name, reason in found.items() if reason}
+
+
+def fp8_heads(graph: Graph, plan: Plan, inputs: Mapping[str, Shape]) -> dict[str, int]:
+    """The head size of each FP8 attention block, by its first product, where the graph tells it
+    for `inputs` of these shapes."""
+    products = {name for name, each in plan.layers.items() if each.format is FP8}
+    blocks = [block for block in attention_blocks(graph) if block.scores in products]
+    if not blocks:
+        return {}
+    pinned = graph.clone()
+    for tensor in pinned.inputs:
+        tensor.shape = inputs.get(tensor.name, tensor.shape)
+    infer_types(pinned, through_values=True)
+    nodes, found = pinned.by_name(), {}
+    for block in blocks:
+        (queries, keys), values = nodes[block.scores].inputs, nodes[block.mix].inputs[1]
+        sizes = _size(queries, -1), _size(keys, -2), _size(values, -1)
+        if size := next(filter(None, sizes), None):
+            found[block.scores] = size
+    return found
+
+
+def _size(tensor: gs.Tensor, axis: int) -> int | None:
+    shape = tensor.shape or ()
+    return shape[axis] if len(shape) > 1 and isinstance(shape[axis], int) else None
 
 
 def _unfused(format: Format) -> str:

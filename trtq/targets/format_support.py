@@ -8,6 +8,7 @@ from typing import TypeAlias
 from trtq.targets.releases import OLDEST, Span
 
 Capability: TypeAlias = tuple[int, int]
+FIRST_BLACKWELL = (10, 0)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ SUPPORT: dict[str, Support] = {
     "int8": Support(Span(OLDEST, rtx=True)),
     "fp8": Support(Span((10, 7), rtx=True), (8, 9), "Ada or later, as an L4, RTX 40 or 50 or H100"),
     "int4": Support(Span((10, 0), rtx=True), (8, 0), "Ampere or later, as an A100, RTX 30 or L4"),
-    "fp4": Support(Span((10, 8), rtx=True), (10, 0), "Blackwell or later, as an RTX 50 or B200"),
+    "fp4": Support(
+        Span((10, 8), rtx=True), FIRST_BLACKWELL, "Blackwell or later, as an RTX 50 or B200"
+    ),
 }
 # What TensorRT-RTX can be told to build for. It does not take an H100's 9.0.
 TURING = (7, 5)

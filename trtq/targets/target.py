@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from trtq.errors import InputError
 from trtq.targets import imports
 from trtq.targets.faults import Fault
-from trtq.targets.format_support import SUPPORT
+from trtq.targets.format_support import FIRST_BLACKWELL, SUPPORT, Capability
 from trtq.targets.releases import NEWEST_KNOWN, NEWEST_KNOWN_RTX, OLDEST, Release, Span, spelled
 
 _VERSION = re.compile(r"(?:trt)?([0-9]{1,2})(?:\.([0-9]{1,2})(?:\.\w+)*)?")
@@ -38,6 +38,9 @@ class Target:
     has_int8_convtranspose: bool
     pads_int8_groups: bool  # to four channels, with a constant the size of the activation
     fuses_int8_attention: bool
+    fp8_head_sizes: range  # of the attention that it fuses
+    mixes_fp8_with_int8: bool  # in one network
+    takes_negative_block_scales: bool
     needs_zero_point: bool
     needs_axis: bool  # it takes an omitted axis for 0, where ONNX means 1
     is_newer_than_known: bool  # so it may take more than is on record
@@ -52,6 +55,11 @@ class Target:
             takes_quantized_constants=self.takes_quantized_constants and not qdq_weights,
             takes_fp16_scales=self.takes_fp16_scales and not fp32_scales,
         )
+
+    def on_card(self, capability: Capability | None) -> Target:
+        """The same target, for the GPU that builds, if there is one."""
+        is_blackwell = capability is not None and capability >= FIRST_BLACKWELL
+        return replace(self, mixes_fp8_with_int8=True) if is_blackwell else self
 
     def in_usual_form(self) -> Target:
         usual = self.strongly_typed
@@ -78,6 +86,9 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
         has_int8_convtranspose=not is_rtx,
         pads_int8_groups=is_rtx,
         fuses_int8_attention=since_10,
+        fp8_head_sizes=range(1, 257) if is_rtx else range(32, 257, 16),
+        mixes_fp8_with_int8=is_rtx,
+        takes_negative_block_scales=is_rtx,
         needs_zero_point=not since_10,
         needs_axis=not since_10,
         is_newer_than_known=is_newer_than_known,
@@ -87,8 +98,11 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
 TRT8 = _target("trt8", "TensorRT 8", Span(OLDEST, (8, 6)))
 TRT10 = _target("trt10", "TensorRT 10", Span(_FIRST_STRONGLY_TYPED))
 RTX = _target("rtx", "TensorRT-RTX", Span(None, rtx=True))
+BLACKWELL = replace(
+    _target("blackwell", "TensorRT on Blackwell", Span((10, 8))), mixes_fp8_with_int8=True
+)
 DEFAULT_TARGET = TRT10
-_NAMED = {target.name: target for target in (TRT8, TRT10, RTX)}
+_NAMED = {target.name: target for target in (TRT8, TRT10, RTX, BLACKWELL)}
 
 
 def find_target(name: str | None) -> Target:

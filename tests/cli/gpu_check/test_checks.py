@@ -35,9 +35,9 @@ def test_the_fp8_checks_say_what_the_card_takes():
     install_gpu((8, 9))
     assert "of MACs in FP8" in arithmetic.fp8()
     assert "[64] fuse" in arithmetic.fp8_attention()
-    assert "50.0% of MACs in FP8, 50.0% of MACs in INT8" in arithmetic.fp8_with_int8()
-    os.environ["DOUBLE_REFUSES"] = "mixed formats"
     assert arithmetic.fp8_with_int8().startswith("refused: ")
+    install_gpu((12, 0))
+    assert "50.0% of MACs in FP8, 50.0% of MACs in INT8" in arithmetic.fp8_with_int8()
 
 
 @on("11.4")

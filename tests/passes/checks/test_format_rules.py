@@ -19,7 +19,6 @@ RIGHT = {
     "conv of 32 taps": lambda: conv((32,)),
     "conv with a Q": lambda: conv(stored=False),
     "FP32 scales": lambda: linear(dtype=np.float32),
-    "FP8 beside INT8": make.side_by_side,
     "ModelOpt's operators": lambda: make.modelopt_conv(3),
     "five pairs": attention,
     "four pairs": lambda: attention("qkvp"),
@@ -117,6 +116,14 @@ def test_right_forms_are_clean_and_convert_quietly(name):
     assert rules() == rules("rtx") == set()
     report = trtq.quantize("model.onnx", "out.onnx")
     assert [each for each in report.warnings if each.startswith("node")] == []
+    assert rules(path="out.onnx") == set()
+
+
+def test_fp8_beside_int8_takes_blackwell():
+    make.side_by_side()
+    assert rules() == {("error", "fp8-with-int8")}
+    assert rules("blackwell") == rules("rtx") == set()
+    trtq.quantize("model.onnx", "out.onnx")
     assert rules(path="out.onnx") == set()
 
 
@@ -237,6 +244,6 @@ def test_the_compiler_runs_in_float_just_the_layers_that_are_warned_of(monkeypat
         opset=21,
     )
     warned = {each.node for each in trtq.check("model.onnx", target="rtx")}
-    compiled = {each.name: each.compiled for each in trtq.build("model.onnx", int8=True).layers}
+    compiled = {each.name: each.compiled for each in trtq.build("model.onnx").layers}
     assert len(warned) == 6
     assert compiled == {"fp8": "fp8", "int4": "int4"} | dict.fromkeys(warned, "fp16")

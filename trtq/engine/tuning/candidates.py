@@ -12,6 +12,7 @@ from trtq.pipeline import float_engine
 from trtq.pipeline.job import BuildJob
 from trtq.pipeline.prepare import Prepared, checked, lowered, measured
 from trtq.plan.candidates import FLOAT, Mover
+from trtq.plan.unmixed import in_the_other_format
 from trtq.results import Accuracy, Candidate, Fallback, Move, Outcome
 from trtq.targets.target import Target
 
@@ -43,6 +44,7 @@ class CandidatePlans:
     def alternatives(self) -> list[Candidate]:
         """Those that apply to the model, and differ from the default and from each other."""
         moves = [] if self.job.options.plan else self._mover.moves()
+        moves = [move for move in moves if not self._mixes_formats(move)]
         found = list(filter(self.differs_from_fp16, map(self.with_moves, moves)))
         return [*found, FP16] if self.differs_from_fp16(self.with_moves()) else found
 
@@ -109,6 +111,10 @@ class CandidatePlans:
         if quantizes_more and not self.job.request.made_up:
             return Objection(Outcome.UNMEASURED, f"it quantizes more than the default. {remedy}")
         return None
+
+    def _mixes_formats(self, move: Move) -> bool:
+        variant = self.default.variant
+        return bool(in_the_other_format(variant.source, self._mover.moved([move]), variant.target))
 
     @cached_property
     def _mover(self) -> Mover:

@@ -13,10 +13,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtq.graph.quantizers import Quantizer, is_q
+from trtq.passes.checks.dialects import FP4_CODES
 from trtq.passes.checks.operands import QuantizedOperand
-from trtq.passes.checks.problem import FROM_FLOAT, Problem, error, warning
+from trtq.passes.checks.parser import label_of
+from trtq.passes.checks.problem import FROM_FLOAT, Problem, error, repair_for, warning
 from trtq.targets.format_support import SUPPORT
-from trtq.targets.formats import FP8
+from trtq.targets.formats import FP8, INT8
 from trtq.targets.target import Target
 
 _MOST_TAPS = 32
@@ -68,3 +70,17 @@ def _taps(node: gs.Node, weight: QuantizedOperand) -> int:
         shape = weight.dq.weight_shape
     kernel = node.attrs.get("kernel_shape") or (shape or ())[2:]
     return math.prod(kernel) if all(isinstance(size, int) for size in kernel) else 0
+
+
+def mix_problems(
+    dequantizers: Sequence[Quantizer], target: Target
+) -> Iterator[tuple[str, Problem]]:
+    """Of a whole network's DQ nodes, with the name of the first in INT8. One that has FP4 is for
+    Blackwell anyway."""
+    types = {each.code_type for each in dequantizers}
+    is_refused = FP8.dtype.name in target.types and not target.mixes_fp8_with_int8
+    if is_refused and {FP8.dtype, INT8.dtype} <= types and FP4_CODES not in types:
+        first = next(each.node for each in dequantizers if each.code_type == INT8.dtype)
+        problem = f"it is INT8 and others are FP8, which {target.title} refuses before Blackwell"
+        remedy = f"{repair_for(target)} For such a GPU, give --target blackwell."
+        yield label_of(first), error("fp8-with-int8", problem, remedy)
