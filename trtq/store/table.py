@@ -3,6 +3,9 @@
 A header `TRT-<version>-EntropyCalibration2`, then a line `<tensor>: <hex>` for each tensor. The hex
 is the float32 bit pattern of the scale, amax / 127. Names may hold colons and spaces, and TensorRT
 does not pad the hex, so that a zero scale is `0`. The legacy calibrator's header is three numbers.
+
+ONNX Runtime's `calibration.cache` is read too. It has no header, and a line `<tensor> <amax>` for
+each tensor.
 """
 
 from __future__ import annotations
@@ -16,8 +19,12 @@ from pathlib import Path
 
 from trtq.errors import InputError
 from trtq.samples.text import TABLE_HEADER, numbered_lines, read_text, starts_like_a_table
+from trtq.targets.formats import INT8
 
 _HEADER = re.compile(rf"\s*(?:{TABLE_HEADER})\s*")
+_RANGE = re.compile(r"(.+) (-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+))\s*")  # as Python prints floats
+_ITS_JSON = re.compile(rb'\s*\{.*"(?:lowest|highest|TensorsData)"\s*[:,}]', re.DOTALL)
+_START_BYTES = 4096
 _HEX = re.compile(r"\s*(?:0[xX])?([0-9a-fA-F]{1,8})\s*")
 
 
@@ -27,14 +34,41 @@ def is_table(path: str | os.PathLike[str]) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            return starts_like_a_table(file.read(4096))
+            start = file.read(_START_BYTES)
     except OSError:
         return False
+    is_of_ort = _lists_ranges(Path(path), start) or _is_beside_ranges(Path(path), start)
+    return starts_like_a_table(start) or is_of_ort
+
+
+def _lists_ranges(path: Path, start: bytes) -> bool:
+    """A list of files, each with a number, is not that."""
+    lines = start.decode(errors="replace").lstrip("\ufeff").splitlines()
+    whole = lines[:-1] if len(start) >= _START_BYTES else lines
+    matches = [_RANGE.fullmatch(line) for line in whole if line.strip()]
+    names = [match[1] for match in matches if match and "\0" not in match[1]]
+    is_a_file = any(os.path.isfile(folder / n) for n in names for folder in (path.parent, Path()))
+    return bool(names) and len(names) == len(matches) and not is_a_file
+
+
+def _is_beside_ranges(path: Path, start: bytes) -> bool:
+    """One of the two other files that ONNX Runtime writes with them."""
+    return path.suffix == ".flatbuffers" or (
+        path.suffix == ".json" and bool(_ITS_JSON.match(start))
+    )
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, float]:
     """The scale of each tensor. A tensor that was all zeros has the scale 0."""
-    lines = _lines(read_text(Path(path)))
+    text = read_text(Path(path))
+    if _is_beside_ranges(Path(path), text[:_START_BYTES].encode()):
+        raise InputError(
+            f"{path} is a calibration table of ONNX Runtime, in a form that trtq does not read. "
+            "Give the calibration.cache that was written beside it."
+        )
+    lines = _lines(text)
+    if lines and _RANGE.fullmatch(lines[0][1]) and not _HEADER.fullmatch(lines[0][1]):
+        return _from_ranges(path, lines)
     if not lines or not _HEADER.fullmatch(lines[0][1]):
         raise InputError(
             f"{path} is not a TensorRT calibration cache: its first line must be like "
@@ -63,6 +97,18 @@ def read_table(path: str | os.PathLike[str]) -> dict[str, float]:
             raise InputError(f"{where}: {name!r} has two different scales. Delete one.")
     if not scales:
         raise InputError(f"{path} has a header and no scales. Copy it again, or calibrate again.")
+    return scales
+
+
+def _from_ranges(path: object, lines: list[tuple[int, str]]) -> dict[str, float]:
+    scales = {}
+    for number, line in lines:
+        if not (match := _RANGE.fullmatch(line)) or not math.isfinite(float(match[2])):
+            raise InputError(
+                f"{path}, line {number}: {line[:100]!r} is not a tensor's name and a finite range, "
+                "as in a table of ONNX Runtime. Delete the line, or calibrate again."
+            )
+        scales[match[1]] = abs(float(match[2])) / INT8.largest
     return scales
 
 

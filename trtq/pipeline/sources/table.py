@@ -36,6 +36,7 @@ from trtq.targets.formats import INT8
 
 _INVENTED = re.compile(r"\(Unnamed Layer|ONNXTRT_|^tmp_weight_|_output$")  # by TensorRT's parser
 _LEAST_KNOWN = 0.6  # of a table's names; exporters' numbered names match in part by chance
+_NUMBERED = re.compile(r"(?:.*::\w+_|[A-Za-z]*[._]?)\d+")  # as 123, input.4 or onnx::Conv_7
 _NO_ENTRY = "the text cache has no scale for its input"
 _NAMES_SHOWN = 20
 _CLIPPED = 2.0  # a typical peak over the range that entropy calibration chooses
@@ -61,7 +62,7 @@ def plan_from_table(
     tensors = graph.all_tensors()
     sources = {edge.tensor: range_source(tensors[edge.tensor], usable) for edge in edges}
     found = {tensor: usable[source] for tensor, source in sources.items() if source}
-    _require_same_model(table, scales, model.name, graph.taken, len(found), len(sources))
+    _require_same_model(table, scales, model.name, graph.taken, sources)
 
     missing = [name for name in sources if name not in found]
     borrowed = [name for name in found if name not in usable]
@@ -105,18 +106,37 @@ def _require_same_model(
     scales: Mapping[str, float],
     model: str,
     own_names: Collection[str],
-    found: int,
-    needed: int,
+    sources: Mapping[str, str | None],
 ) -> None:
+    """`sources` has, for each tensor that needs a scale, the entry that gives it one."""
+    found, needed = sum(map(bool, sources.values())), len(sources)
+    by_name = [name for name, entry in sources.items() if entry == name]
+    is_complete = len(by_name) == needed > 1 and not any(map(_NUMBERED.fullmatch, by_name))
     named = [name for name in scales if name in own_names or not _INVENTED.search(name)]
+    named = [name for name in named if name in own_names or not _is_an_alias(name, scales)]
     foreign = [name for name in named if name not in own_names]
-    if len(foreign) > (1 - _LEAST_KNOWN) * len(named) or (needed and not found):
+    is_mostly_foreign = len(foreign) > (1 - _LEAST_KNOWN) * len(named)
+    if is_mostly_foreign and is_complete:
+        warn(
+            f"{len(foreign)} of the {len(named)} tensors in {table} are not in {model}, such as "
+            f"{foreign[0]!r}. It has every scale that is needed, which is right if the model was "
+            "cut from the one that it was made for."
+        )
+    elif is_mostly_foreign or (needed and not found):
         example = f", such as {foreign[0]!r}" if foreign else ""
         raise InputError(
             f"{table} is for another model: {len(foreign)} of its {len(named)} tensors are not in "
             f"{model}{example}, and it has {found} of the {needed} scales needed. Give the table "
             "made from this export, or samples."
         )
+
+
+def _is_an_alias(name: str, names: Collection[str]) -> bool:
+    """Whether it is another of `names` with words after it, as x.quantized.dequantized."""
+    ends = re.finditer(r"[._/:][A-Za-z]", name)
+    return any(
+        name[: end.start()] in names and not re.search(r"\d", name[end.start() :]) for end in ends
+    )
 
 
 def _warn_of(names: Sequence[str], needed: int, table: Path, outcome: str) -> None:
