@@ -254,7 +254,7 @@ def test_no_candidate_has_a_figure_that_missed_the_rounding_of_an_fp16_input():
 
 @on("10.16")
 def test_fp8_and_int4_plans_are_tuned_too():
-    install_gpu((8, 9))
+    install_gpu((12, 0))
     mobile()
     favour(WORTH_IT | {"stem": 0.2})
     report = tune(int8=False, fp8=True, min_sqnr=5)
@@ -511,3 +511,21 @@ def test_with_no_gpu_it_exits_3_before_calibrating(capsys):
 def test_conflicts_are_refused(options, words):
     with pytest.raises(trtq.InputError, match=words):
         tune(**options)
+
+
+@on("rtx")
+def test_a_choice_that_was_timed_on_fallback_kernels_is_made_anew():
+    """Such a choice has a key that does not name the kernels."""
+    digest_of = tuner.staleness.digest_of
+
+    def as_before(value):
+        if isinstance(value, list) and isinstance(value[-1], list):
+            value = [*value[:-1], [each for each in value[-1] if each != "specialized kernels"]]
+        return digest_of(value)
+
+    for shape, is_reused in (((1, 16, 8, 8), True), (("N", 16, 8, 8), False)):
+        mobile(shape)
+        tuner.staleness.digest_of = as_before
+        tune()
+        tuner.staleness.digest_of = digest_of
+        assert tune().tuning.reused == is_reused

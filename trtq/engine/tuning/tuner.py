@@ -45,7 +45,9 @@ def tuning_key(plans: CandidatePlans) -> str:
     ]
     data = request.origin.digest if request.origin else None
     targets = [request.settings.min_sqnr, request.settings.metric]
-    timed = [options.use_profile, options.cuda_graph]
+    timed: list[object] = [options.use_profile, options.cuda_graph]
+    if plans.default.variant.target.releases.rtx and request.profiles:
+        timed.append("specialized kernels")  # a choice without this was timed on the fallback ones
     return staleness.digest_of([build, candidates, data, targets, timed])
 
 
