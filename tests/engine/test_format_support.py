@@ -107,7 +107,7 @@ def test_a_quantized_model_is_built_as_it_is_under_its_own_name(name, other):
     assert report.engine.mac_share == pytest.approx({name: 2 / 3})
     assert report.engine.compute_capabilities == NAMED[name]
     assert not any("rest" in warning for warning in report.warnings)
-    for flags in {}, {"int8": True}:
+    for flags in {}, {"int8": name != "int4"}:
         written = trtq.quantize("given.onnx", **flags)
         assert written.output == f"given.{name}.onnx"
         assert written.planned_mac_share == pytest.approx(2 / 3)

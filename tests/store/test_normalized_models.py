@@ -37,7 +37,11 @@ EXAMPLES = {
     "clamped": ["clamps"],
     "frozen": ["freeze"],
 }
-EXEMPT = {"load": "it only calls the passes", "expansion": "it only serves the passes"}
+EXEMPT = {
+    "expand_tables": "no release wrote a model with its operators",
+    "load": "it only calls the passes",
+    "expansion": "it only serves the passes",
+}
 QUANTIZED = ("four_bits", "clipped_codes", "clamped")  # --method does not apply to these
 STORED = [f"{path.parent.parent.name}/{path.parent.name}" for path in HERE.glob("*/*/plan.json")]
 

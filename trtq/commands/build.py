@@ -12,19 +12,19 @@ from trtq.engine.building import Building
 from trtq.engine.format_support import require_backend_runs, require_gpu_runs
 from trtq.engine.if_stale import build_if_stale
 from trtq.engine.serving.ultralytics import profiles_for_ultralytics
+from trtq.engine.tensorrt import cuda
 from trtq.engine.tensorrt.build.builder import check_request
 from trtq.engine.tensorrt.compat import Backend, find_backend
-from trtq.engine.tensorrt.cuda import require_gpu
 from trtq.errors import InputError
 from trtq.options import BuildOptions, given_flags
 from trtq.pipeline import float_engine
 from trtq.pipeline.formats import (
     following_plan,
+    model_as_asked,
     require_target_runs,
     result_formats,
 )
 from trtq.pipeline.job import open_job
-from trtq.pipeline.model import load_model
 from trtq.pipeline.planning import default_stem
 from trtq.pipeline.request import (
     open_source,
@@ -38,13 +38,13 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
     source, backend = open_source(given, options), find_backend(options.backend, options)
     check_request(backend, options)
     for flag in given_flags(options, "tune", "baseline"):
-        require_gpu(flag)
+        cuda.require_gpu(flag)
     target = _target(backend, options)
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(working_on(source, options))
         if options.target is not None:
             require_target_runs(options, target)
-        model = load_model(source)
+        model = model_as_asked(source, options, target)
         options = following_plan(model, options)
         formats: tuple[str, ...] = ()
         if options.format or model.is_quantized:
@@ -81,4 +81,4 @@ def _target(backend: Backend, options: BuildOptions) -> Target:
     target = options.chosen_target(default=backend.target)
     if target.strongly_typed and not backend.strongly_typed:
         raise InputError(f"{backend} cannot build --target {target.name}. Drop the flag.")
-    return target
+    return target.on_card(cuda.ask_driver().capability)

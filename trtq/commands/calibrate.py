@@ -11,10 +11,14 @@ from trtq.errors import InputError
 from trtq.options import QuantizeOptions
 from trtq.pipeline.describe import describe
 from trtq.pipeline.finish import fill_the_cache, finish
-from trtq.pipeline.formats import following_plan, require_own_format, require_target_runs
+from trtq.pipeline.formats import (
+    following_plan,
+    model_as_asked,
+    require_own_format,
+    require_target_runs,
+)
 from trtq.pipeline.importable import warn_of_unimportable
 from trtq.pipeline.job import Job, open_job
-from trtq.pipeline.model import load_model
 from trtq.pipeline.prepare import prepare_quantized
 from trtq.pipeline.request import check_outputs, kind_of_calib, open_source
 from trtq.pipeline.sources.planned import Source
@@ -45,7 +49,7 @@ def run_calibrate(
         files.check_outputs([files.first_missing(folder / "entry")])
     with working_on(source, options) as warnings:
         require_target_runs(options, options.chosen_target())
-        model = load_model(source)
+        model = model_as_asked(source, options, options.chosen_target())
         options = following_plan(model, options)
         require_own_format(model, options)
         if model.is_quantized and table is not None:

@@ -9,10 +9,14 @@ from trtq.graph.save import save_graph
 from trtq.options import QuantizeOptions
 from trtq.pipeline.describe import describe
 from trtq.pipeline.finish import fill_the_cache, finish
-from trtq.pipeline.formats import following_plan, require_target_runs, result_formats
+from trtq.pipeline.formats import (
+    following_plan,
+    model_as_asked,
+    require_target_runs,
+    result_formats,
+)
 from trtq.pipeline.importable import require_importable
 from trtq.pipeline.job import open_job
-from trtq.pipeline.model import load_model
 from trtq.pipeline.planning import default_stem
 from trtq.pipeline.prepare import prepare_quantized
 from trtq.pipeline.request import check_outputs, check_space, open_source
@@ -26,7 +30,7 @@ def run_quantize(given: object, output: Path | None, options: QuantizeOptions) -
     check_outputs(source, options, [output])
     with working_on(source, options) as warnings:
         require_target_runs(options, target)
-        model = load_model(source)
+        model = model_as_asked(source, options, target)
         options = following_plan(model, options)
         precision = result_formats(model, options, target)[0]
         with open_job(model, options) as job:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from trtq.errors import InputError
-from trtq.graph.quantizers import formats_in, is_dq
+from trtq.graph.ir import Graph
+from trtq.graph.quantizers import Quantizer, axes_needed, formats_in, is_dq
+from trtq.graph.source import ModelSource
 from trtq.options import QuantizeOptions
 from trtq.passes.requantize.repair import repair
-from trtq.pipeline.model import Model
+from trtq.passes.requantize.strip import without_quantization
+from trtq.pipeline.model import Model, load_model
 from trtq.store.plan_file import read_plan
 from trtq.system.files import is_device
 from trtq.system.progress import warn
@@ -19,6 +23,62 @@ from trtq.targets.formats import FP8, INT4, INT8
 from trtq.targets.target import Target
 
 OptionsT = TypeVar("OptionsT", bound=QuantizeOptions)
+
+
+def model_as_asked(source: ModelSource, options: QuantizeOptions, target: Target) -> Model:
+    """The model. If INT4 is asked for, and most of its own four-bit weights cannot stay so, it is
+    taken for a float model with those weights."""
+    model = load_model(source)
+    if not _blocked_weights(model.standard):
+        return model
+    if options.plan is not None and not is_device(options.plan):
+        is_refitted = read_plan(options.plan, source).format is INT4
+    else:
+        is_refitted = options.int4 and not _stays_int4(model, options, target)
+    if not is_refitted:
+        return model
+    if formats_in(model.standard) != (INT4.name,):
+        raise InputError(
+            f"--int4: {target.title} cannot take the four-bit weights of {source.name}, and its "
+            "other Q/DQ rule out fitting them anew. Drop the flag, or start from the float model."
+        )
+    warn(
+        f"{target.title} takes INT4 only in whole blocks with no zero point, so the four-bit "
+        f"weights of {source.name} are fitted anew, as a float model's are."
+    )
+    return replace(model, standard=without_quantization(model.standard), is_quantized=False)
+
+
+def asked_in_int4(model: Model, options: QuantizeOptions) -> list[str] | None:
+    """The layers of a quantized model whose weights are to stay INT4. None: those that can."""
+    if options.int4:
+        return [node.name for node in model.standard.nodes]
+    return [] if leaves_int4(model, options) else None
+
+
+def leaves_int4(model: Model, options: QuantizeOptions) -> bool:
+    """Whether INT8 is asked of layers that came with INT4 weights."""
+    layers = (axes_needed(dq.node, len(dq.weight_shape)) for dq in _blocked_weights(model.standard))
+    return options.format == INT8.name and any(map(list, layers))
+
+
+def _blocked_weights(graph: Graph) -> list[Quantizer]:
+    """The DQ nodes of those in four bits."""
+    blocked = (dq for dq in map(Quantizer, filter(is_dq, graph.nodes)) if dq.is_blocked)
+    return [dq for dq in blocked if "int4" in dq.code_type.name and dq.constant is not None]
+
+
+def _stays_int4(model: Model, options: QuantizeOptions, target: Target) -> bool:
+    def size(graph: Graph) -> int:
+        return sum(math.prod(dq.weight_shape) for dq in _blocked_weights(graph))
+
+    return 2 * size(_repaired(model, options, target)) > size(model.standard)
+
+
+def _repaired(model: Model, options: QuantizeOptions, target: Target) -> Graph:
+    graph = model.standard.clone()
+    repair(graph, target, may_guess=False, in_int4=asked_in_int4(model, options))
+    return graph
 
 
 def following_plan(model: Model, options: OptionsT) -> OptionsT:
@@ -45,9 +105,9 @@ def result_formats(model: Model, options: QuantizeOptions, target: Target) -> tu
     require_own_format(model, options)
     own = formats_in(model.standard)
     if INT4.name in own:  # its weights may turn out to be float, or INT8
-        repaired = model.standard.clone()
-        repair(repaired, target, may_guess=False)
-        own = formats_in(repaired)
+        own = formats_in(_repaired(model, options, target))
+        if options.format == INT8.name:  # a table may stay INT4
+            own = (INT8.name, *(name for name in own if name != INT8.name))
     return own or (INT8.name,)
 
 
@@ -71,7 +131,7 @@ def asked_formats(options: QuantizeOptions) -> tuple[str, ...]:
 
 
 def require_own_format(model: Model, options: QuantizeOptions) -> None:
-    """Of a quantized model. --int8 builds any, as it does in trtexec."""
+    """Of a quantized model. --int8 builds any, as it does in trtexec, or makes INT4 layers INT8."""
     if not model.is_quantized:
         return
     name, own = model.source.name, formats_in(model.standard)

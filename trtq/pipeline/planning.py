@@ -36,9 +36,9 @@ def default_stem(job: Job, precision: str, *, output_given: bool) -> str:
         require_runnable(model.standard)
         folders = " or ".join(map(str, request.cache_folders))
         raise InputError(
-            f"no calibration for {model.source.name}: it has no Q/DQ nodes, and {folders} has no "
-            f"entry for its content. {PASS_DATA} For a result that is good for timing only, add "
-            "--calib=synthetic."
+            f"no calibration for {model.source.name}: it has no Q/DQ nodes to keep, and {folders} "
+            f"has no entry for its content. {PASS_DATA} For a result that is good for timing only, "
+            "add --calib=synthetic."
         )
     return f"{stem}.uncalibrated" if request.made_up else stem
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from trtq.accuracy.guard.guard import HARDLY_ANY
 from trtq.graph.signature import Profile, envelope
+from trtq.passes.checks.dialects import beyond_simulation
 from trtq.pipeline.job import Job
 from trtq.pipeline.planning import PASS_DATA
 from trtq.plan.plan import Plan
@@ -46,7 +47,9 @@ def warn_of_the_result(
     request = job.request
     if request.settings.format == UNQUANTIZED:
         return
-    if accuracy.sqnr_db is None and job.evaluator.figures and request.samples is None:
+    if accuracy.sqnr_db is None and (format := beyond_simulation(job.model.standard)):
+        warn(f"accuracy was not measured, since ONNX Runtime cannot run {format}.")
+    elif accuracy.sqnr_db is None and job.evaluator.figures and request.samples is None:
         warn("the cache entry has no figure for this very model. Pass --calib to measure it.")
     elif accuracy.sqnr_db is None and not request.made_up:
         warn("accuracy was not measured. That takes --calib with real samples, and no --fast.")

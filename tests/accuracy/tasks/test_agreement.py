@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from trtq.accuracy.tasks.agreement import Mask
 
 import trtq
 from tests.nets import TOKENS, Net, Result, quantize, run, small_cnn
-from trtq.accuracy.tasks.agreement import Mask
 from trtq.accuracy.tasks.box_layouts import find_boxes
 from trtq.report.terminal import format_summary
 

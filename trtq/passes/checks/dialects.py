@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from trtq.graph.ir import Graph
+from trtq.graph.quantizers import Quantizer, is_dq
 from trtq.targets.formats import FP8
 
 FP4_CODES = np.dtype(ml_dtypes.float4_e2m1fn)
@@ -33,3 +35,23 @@ def standardize_fp8(graph: Graph) -> set[int]:
         zeros = np.zeros(np.shape(getattr(node.inputs[1], "values", 0)), FP8.dtype)
         node.inputs.append(graph.constant(f"{node.name}/zero", zeros))
     return set(map(id, nodes))
+
+
+def beyond_simulation(graph: Graph) -> str | None:
+    """The format of the model's that ONNX Runtime has no kernels for, if any."""
+    for node in graph.nodes:
+        if node.op in (MXFP8_QUANTIZE, MXFP8_DEQUANTIZE):
+            return "MXFP8"
+        if node.op == FP4_QUANTIZE or (is_dq(node) and Quantizer(node).code_type == FP4_CODES):
+            return "NVFP4"
+    return None
+
+
+def with_stand_ins(graph: Graph) -> Graph:
+    """For inferring shapes, which stops at these operators: a copy that has Casts for them."""
+    copy = graph.clone()
+    for node in copy.nodes:
+        if is_dq(node) or node.op in (FP4_QUANTIZE, MXFP8_QUANTIZE, MXFP8_DEQUANTIZE):
+            node.op, node.domain, node.attrs = "Cast", None, {"to": TensorProto.FLOAT}
+            node.inputs, node.outputs = node.inputs[:1], node.outputs[:1]
+    return copy.tidy()

@@ -16,7 +16,9 @@ import onnx_graphsurgeon as gs
 
 from trtq.graph.constants import derive, is_constant
 from trtq.graph.ir import Graph, constant_at, given, is_real, op_of
+from trtq.graph.quantizers import Quantizer, is_dq, is_q
 from trtq.graph.signature import Array
+from trtq.passes.normalize.expand_tables import GATHER, expand_tables
 from trtq.passes.normalize.expansion import Expansion, expand
 
 _OP = "com.microsoft.MatMulNBits"
@@ -24,12 +26,19 @@ _BLOCKS_SINCE = 21  # the opset
 
 
 def opset_for_nbits(graph: Graph) -> int:
-    """The lowest in which `expand_nbits` can keep the codes."""
-    return _BLOCKS_SINCE if any(op_of(node) == _OP for node in graph.nodes) else 0
+    """The lowest in which standard operators can keep the codes of ONNX Runtime's own."""
+    return _BLOCKS_SINCE if any(map(_needs_later_codes, graph.nodes)) else 0
+
+
+def _needs_later_codes(node: gs.Node) -> bool:
+    if node.domain and (is_q(node) or is_dq(node)):
+        return Quantizer(node).code_type.name in ("int4", "uint4", "int16", "uint16")
+    return op_of(node) in (_OP, GATHER)
 
 
 def expand_nbits(graph: Graph) -> None:
     expand(graph, {_OP: _as_matmul})
+    expand_tables(graph)
 
 
 def _as_matmul(write: Expansion, node: gs.Node) -> gs.Tensor:

@@ -7,7 +7,7 @@ along the right axis around zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -51,16 +51,21 @@ def repair(
     *,
     may_guess: bool = True,
     keep_lone_weights: bool = False,
+    in_int4: Collection[str] | None = None,
 ) -> Repairs:
     """`refit` fits steps to a float graph's tensors on real samples. For one that it leaves out,
     `may_guess` allows taking the model for a 7-bit one. A weight whose layer has no input range
-    becomes float, unless `keep_lone_weights` says that calibration will supply one."""
+    becomes float, unless `keep_lone_weights` says that calibration will supply one. `in_int4` is
+    as for `repair_blocks`."""
     fold_constants(graph)
     clips_on_codes = move_code_clips(graph)
     expanded = regularize(graph)
     if einsum_to_matmul(graph):
         infer_types(graph)
-    centred, floated = repair_blocks(graph, target)
+    blocks = repair_blocks(graph, target, in_int4)
+    why_float = "TensorRT takes only symmetric INT4 blocks"
+    if in_int4 is not None and not in_int4:
+        why_float = "they are to be quantized anew"
     fp8_pairs = repair_fp8(graph, target)
 
     def is_unsound(each: Quantizer) -> bool:
@@ -86,8 +91,9 @@ def repair(
         (moved, "activation ranges made symmetric INT8"),
         (found.clips, "Relu or Clip nodes restored"),
         (found.biases, "INT32 biases made float"),
-        (centred, "weights in blocks rewritten as signed INT4"),
-        (floated, "weights in blocks made float, as TensorRT takes only symmetric INT4 blocks"),
+        (blocks.exact, "weights in blocks rewritten as signed INT4"),
+        (blocks.clipped, "weights in blocks rewritten as signed INT4, with codes of 8 taken to 7"),
+        (blocks.floated, f"weights in blocks made float, as {why_float}"),
         (
             fp8_pairs,
             "FP8 pairs rewritten, as their axis, zero point, scale or saturation was wrong",

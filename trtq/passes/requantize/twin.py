@@ -13,6 +13,7 @@ from trtq.graph.ir import Graph, bodies, producer
 from trtq.graph.operators import LAYER_OPS, RECURRENT
 from trtq.graph.quantizers import Quantizer, dequantizer_of, is_dq, is_q, other_format
 from trtq.graph.work import does_work
+from trtq.passes.checks.operands import quantized_operand
 from trtq.passes.requantize.strip import real_weight
 from trtq.plan.plan import Decision, FloatType, Pair
 from trtq.targets.formats import FORMATS, INT8, Format, QuantSpec
@@ -37,7 +38,8 @@ def decisions_in(graph: Graph, macs: Mapping[str, int]) -> dict[str, Decision]:
                 kept_format=format_name,
             )
             continue
-        operands = [Quantizer(dq) for dq in map(dequantizer_of, node.inputs[:2]) if dq]
+        read = (each for each in node.inputs[:2] if not _is_looked_up(each))
+        operands = [Quantizer(dq) for dq in map(dequantizer_of, read) if dq]
         is_quantized = len(operands) == 2 and node.op not in RECURRENT
         weights = [_spec(each) for each in operands if is_quantized and each.constant is not None]
         inputs = [_spec(each) for each in operands if is_quantized and each.constant is None]
@@ -102,7 +104,14 @@ def lift_pairs(graph: Graph) -> tuple[Pair, ...]:
 
 def _other_format(node: gs.Node) -> str | None:
     """A layer is called after its weight's format, which may be its only quantized operand."""
-    return other_format(node.inputs[1]) or other_format(node.inputs[0])
+    operands = (each for each in node.inputs[1::-1] if not _is_looked_up(each))
+    return next(filter(None, map(other_format, operands)), None)
+
+
+def _is_looked_up(tensor: gs.Tensor) -> bool:
+    """Rows of a packed table are float by the time that a layer reads them."""
+    dq = dequantizer_of(tensor)
+    return dq is not None and not dq.domain and quantized_operand(tensor) is None
 
 
 def _format(quantizer: Quantizer) -> Format | None:

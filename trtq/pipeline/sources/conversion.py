@@ -3,7 +3,7 @@ take them. Those are lowered, guarded and cached as any others are."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from trtq.accuracy.calibration.collect import Wanted, collect
@@ -17,9 +17,10 @@ from trtq.graph.convert import rewrite_bodies
 from trtq.graph.ir import Graph
 from trtq.graph.layers import layer_macs
 from trtq.graph.quantizers import is_dq, is_q, other_format
-from trtq.graph.types import infer_types, static_shapes
+from trtq.graph.types import infer_types, shapes_for_inputs, static_shapes
 from trtq.graph.work import does_work
 from trtq.ort.runtime import RunError
+from trtq.passes.checks.dialects import beyond_simulation, with_stand_ins
 from trtq.passes.lower.qdq_to_dq import fold_everywhere
 from trtq.passes.normalize.widen_floats import widen_floats
 from trtq.passes.requantize.repair import Repairs, repair
@@ -44,6 +45,7 @@ def plan_from_model(
     target: Target,
     cached: CalibrationStats | None,
     keep_lone_weights: bool = False,
+    in_int4: Collection[str] | None = None,
 ) -> Planned:
     """The evaluator's samples refit the ranges that have to change. If they are made up, `cached`
     statistics do."""
@@ -68,7 +70,12 @@ def plan_from_model(
         if remainder != AS_WRITTEN or not target.strongly_typed:
             widen_floats(graph)
         return graph, repair(
-            graph, target, refit, may_guess=may_guess, keep_lone_weights=keep_lone_weights
+            graph,
+            target,
+            refit,
+            may_guess=may_guess,
+            keep_lone_weights=keep_lone_weights,
+            in_int4=in_int4,
         )
 
     twin, repairs = repaired(may_guess=True)
@@ -85,7 +92,11 @@ def plan_from_model(
     if rewrite_bodies(twin, lambda body: len(repair(body, target, may_guess=False).notes)):
         notes += ("Q/DQ repaired inside subgraphs",)
     infer_types(twin)
-    layers = decisions_in(twin, layer_macs(twin, {**static_shapes(twin), **shapes}))
+    known = {**static_shapes(twin), **shapes}
+    if beyond_simulation(twin):
+        inputs = {name: values.shape for name, values in samples[0].items()}
+        known |= shapes_for_inputs(with_stand_ins(twin), inputs)
+    layers = decisions_in(twin, layer_macs(twin, known))
     if remainder == "fp16":
         layers = {name: replace(each, float_type="fp16") for name, each in layers.items()}
     pairs = lift_pairs(twin)

@@ -9,7 +9,9 @@ from trtq.accuracy.evaluate.evaluator import Evaluator
 from trtq.accuracy.evaluate.goals import Goals
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard.hold import guard_for
-from trtq.errors import CheckError
+from trtq.errors import CheckError, InputError
+from trtq.passes.checks.dialects import beyond_simulation
+from trtq.pipeline.formats import asked_in_int4, leaves_int4
 from trtq.pipeline.job import Job, criteria_for
 from trtq.pipeline.model import for_target
 from trtq.pipeline.request import any_samples
@@ -32,6 +34,7 @@ from trtq.results import Calibration
 from trtq.samples.split import split_runs
 from trtq.store.plan_file import read_plan
 from trtq.system.progress import warn
+from trtq.targets.formats import INT4
 from trtq.targets.target import Target
 
 
@@ -68,13 +71,18 @@ class _Planning:
         self.cached = job.request.cached if job.options.calib is None else None
         if self.cached:
             repeat_warnings(self.cached.entry)
+        self._in_int4 = asked_in_int4(self._model, self._options)
+        self._needs_int8 = leaves_int4(self._model, self._options)
 
     def choose(self) -> Planned:
         settings, changes = self._job.request.settings, Changes.of(self._options)
         # Its float layers would become INT8, which is not what --fp8 or --int4 alone asks for.
         is_as_asked = self._options.format in ("fp8", "int4") and not self._options.include
-        if self.cached and self.cached.entry.plan.groups and not is_as_asked:
-            entry = self.cached.entry
+        entry = self.cached.entry if self.cached and self.cached.entry.plan.groups else None
+        if entry and self._needs_int8 and _int4_layers(entry.plan):
+            entry = None
+        if self.cached and entry and not is_as_asked:
+            self._in_int4 = _int4_layers(entry.plan)
             planned = self._convert(changes.remainder or entry.plan.remainder, with_rest=True)
             plan, stats = self.cached.for_graph(planned.graph)
             plan = with_own_weights(planned.graph, plan, planned.plan)
@@ -84,7 +92,7 @@ class _Planning:
             planned = self._convert(settings.remainder)
             changes = replace(changes, exclude=settings.exclude)
             goes_on = not is_as_asked and has_rest(planned.graph, planned.plan, settings)
-            if goes_on and (whole := self._with_the_rest(planned)):
+            if (goes_on or self._needs_int8) and (whole := self._with_the_rest(planned)):
                 return whole
         if changes.exclude or changes.include:
             planned = replace(planned, plan=self._amended(planned, changes))
@@ -93,6 +101,7 @@ class _Planning:
     def follow(self, stored: Plan) -> Planned:
         path = self._options.plan
         assert path is not None
+        self._in_int4 = _int4_layers(stored)
         is_retrained = stored.model != self._model.source.digest
         remainder = self._job.request.settings.remainder
         if is_retrained or stored.groups:
@@ -116,6 +125,7 @@ class _Planning:
             target=self._target,
             cached=self.cached.entry.stats if self.cached else None,
             keep_lone_weights=with_rest,
+            in_int4=self._in_int4,
         )
         return replace(planned, plan=with_stamps_of(self._model.source, planned.plan))
 
@@ -133,10 +143,18 @@ class _Planning:
         """None if that cannot be done, and the model's own Q/DQ are all that it gets."""
         request, share = self._job.request, converted.plan.quantized_share
         if request.samples is None or request.origin is None or not self._evaluator.shapes:
-            warn(
-                f"the model's own Q/DQ cover {share:.0%} of its work. Samples in --calib would "
-                "quantize the rest to INT8."
-            )
+            remedy = "Samples in --calib would quantize the rest to INT8."
+            if request.samples is not None or beyond_simulation(self._model.standard):
+                remedy = (
+                    "ONNX Runtime cannot run it, so the rest is not calibrated and stays float."
+                )
+            if self._needs_int8:
+                raise InputError(
+                    f"--int8: {self._model.source.name} has INT4 weights, and INT8 needs the range "
+                    "of each layer's input. Pass samples that ONNX Runtime can run it on with "
+                    "--calib, or drop --int8 to keep its weights."
+                )
+            warn(f"the model's own Q/DQ cover {share:.0%} of its work. {remedy}")
             return None
         settings = replace(request.settings, remainder=remainder_for(converted.plan))
         own = self._convert(settings.remainder, with_rest=True)
@@ -151,7 +169,7 @@ class _Planning:
                 target=self._target,
             )
         except CheckError as error:
-            if self._evaluator.goals.flags:
+            if self._evaluator.goals.flags or self._needs_int8:
                 raise
             warn(f"the model's float layers stay float, since {error.problem}")
             return None
@@ -182,6 +200,10 @@ class _Planning:
             return planned
         cost = f"the result is {sqnr_db:.1f} dB from the original on {data}"
         return replace(planned, provenance=_noted(planned, cost))
+
+
+def _int4_layers(plan: Plan) -> list[str]:
+    return [name for name, each in plan.layers.items() if each.kept_format == INT4.name]
 
 
 def _noted(planned: Planned, note: str) -> Calibration:
