@@ -7,13 +7,14 @@ import reprlib
 from dataclasses import dataclass, replace
 
 from trtq.errors import InputError
-from trtq.targets import imports
+from trtq.targets import dla, imports
 from trtq.targets.faults import Fault
 from trtq.targets.format_support import FIRST_BLACKWELL, SUPPORT, Capability
 from trtq.targets.releases import NEWEST_KNOWN, NEWEST_KNOWN_RTX, OLDEST, Release, Span, spelled
 
 _VERSION = re.compile(r"(?:trt)?([0-9]{1,2})(?:\.([0-9]{1,2})(?:\.\w+)*)?")
 _FIRST_STRONGLY_TYPED = (10, 0)
+_READING_TABLES = Span(OLDEST, (10, 99))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,8 @@ class Target:
     needs_zero_point: bool
     needs_axis: bool  # it takes an omitted axis for 0, where ONNX means 1
     is_newer_than_known: bool  # so it may take more than is on record
+    on_dla: bool = False
+    by_table: bool = False  # INT8 is a float model and a calibration table, and not Q/DQ
 
     def parses_opset(self, opset: int) -> bool:
         return self.highest_opset is None or opset <= self.highest_opset
@@ -60,6 +63,37 @@ class Target:
         """The same target, for the GPU that builds, if there is one."""
         is_blackwell = capability is not None and capability >= FIRST_BLACKWELL
         return replace(self, mixes_fp8_with_int8=True) if is_blackwell else self
+
+    def for_dla(self) -> Target:
+        if self.releases.overlaps(dla.WEAKLY_TYPED):
+            return replace(self, on_dla=True, fp16_by_types=False)
+        if self.releases.overlaps(dla.STRONGLY_TYPED):
+            return replace(self, on_dla=True)
+        raise InputError(
+            f"{self.title} has no DLA, which takes {dla.WEAKLY_TYPED}, or 11.4.1 and later. Give "
+            "such a --target."
+        )
+
+    def for_table(self) -> Target:
+        if self.on_dla and not self.releases.overlaps(dla.WEAKLY_TYPED):
+            raise InputError(
+                f"on DLA, {self.title} reads no table and takes INT8 only from Q/DQ, and no "
+                "source says where it needs those. Build with --fp16, or use TensorRT 10.7 or "
+                "earlier for INT8."
+            )
+        if not self.releases.overlaps(_READING_TABLES):
+            raise InputError(
+                f"{self.title} reads no calibration table. Drop --as-table to get Q/DQ, or give a "
+                "--target from 8.5 to 10.x."
+            )
+        return replace(
+            self,
+            by_table=True,
+            fp16_by_types=False,
+            takes_quantized_constants=False,
+            scales_convtranspose_by_channel=True,
+            fuses_int8_attention=False,
+        )
 
     def in_usual_form(self) -> Target:
         usual = self.strongly_typed
