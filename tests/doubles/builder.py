@@ -51,6 +51,9 @@ class IBuilderConfig(Checked):
     def set_flag(self, flag):
         self._flags.add(flag.name)
 
+    def can_run_on_DLA(self, layer):
+        return layer.name not in os.environ.get("DOUBLE_NOT_ON_DLA", "").split(",")
+
     def set_compute_capability(self, compute_capability, index):
         self._capabilities.append(compute_capability.name)
         return index < self.num_compute_capabilities
@@ -120,6 +123,10 @@ class Builder(Checked):
         if reason := refusal(network._model):
             self._logger.log(real.ILogger.ERROR, reason)
             return None
+        is_all_dla = "DLA_core" in settings and "GPU_FALLBACK" not in config._flags
+        if is_all_dla and not all(map(config.can_run_on_DLA, network)):
+            self._logger.log(real.ILogger.ERROR, "4: a layer is not supported on DLA")
+            return None
         first, *later = config._profiles or [IOptimizationProfile()]
         record = {
             "version": VERSION,
@@ -137,6 +144,10 @@ class Builder(Checked):
                 if layer.__dict__.get("precision") == layer._output_type == real.float32
             ],
         }
+        if network._ranges:
+            record["ranges"] = network._ranges
+        if halves := [x.name for x in network if x.__dict__.get("precision") == real.float16]:
+            record["pinned to fp16"] = halves
         if "name" in network.__dict__:
             record["name"] = network.name
         if config._capabilities:

@@ -44,6 +44,11 @@ class ITensor(Checked):
     dtype = property(lambda self: data_type(self._network._values[self._name]))
     is_shape_tensor = property(lambda self: self._name in shape_tensors(self._network._model))
 
+    def set_dynamic_range(self, low, high):
+        assert not self._network._strongly_typed and low == -high < 0
+        self._network._ranges[self._name] = high
+        return True
+
     @property
     def shape(self):
         return real.Dims(dimensions(self._network._values[self._name]))
@@ -58,6 +63,7 @@ class ITensor(Checked):
 
 
 class ILayer(Checked):
+    num_inputs = property(lambda self: len(self._node.input))
     num_outputs = 1
     name = property(lambda self: self._node.name)
     precision_is_set = property(lambda self: "precision" in self.__dict__)
@@ -104,7 +110,7 @@ class INetworkDefinition(Checked):
     num_layers = property(lambda self: len(self._layers))
 
     def __init__(self, strongly_typed):
-        self._strongly_typed = strongly_typed
+        self._strongly_typed, self._ranges = strongly_typed, {}
 
     def __iter__(self):
         return iter(self._layers)

@@ -43,7 +43,7 @@ def test_a_mix_that_was_chosen_is_undone_too(how):
 
 def test_an_entry_that_knows_only_the_mix_is_unmixed_and_has_no_figure(monkeypatch):
     mixed_convolutions()
-    monkeypatch.setattr(Variants, "_hold_the_others", lambda self: None)
+    monkeypatch.setattr(Variants, "_hold_the_others", lambda self, target: None)
     quantize(fp8=True, target="blackwell")
     report = quantize(fp8=True, calib=None)
     assert errors() == [] and Result().int8 and report.accuracy.sqnr_db is None

@@ -29,6 +29,7 @@ from trtq.pipeline.planning import default_stem
 from trtq.pipeline.request import (
     open_source,
 )
+from trtq.pipeline.tables import require_float_model, table_flag
 from trtq.pipeline.user_operators import working_on
 from trtq.results import Report
 from trtq.targets.target import Target
@@ -45,6 +46,8 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
         if options.target is not None:
             require_target_runs(options, target)
         model = model_as_asked(source, options, target)
+        if target.by_table:
+            require_float_model(model, table_flag(options))
         options = following_plan(model, options)
         formats: tuple[str, ...] = ()
         if options.format or model.is_quantized:
@@ -79,6 +82,8 @@ def run_build(given: object, output: Path | None, options: BuildOptions) -> Repo
 
 def _target(backend: Backend, options: BuildOptions) -> Target:
     target = options.chosen_target(default=backend.target)
+    if target.by_table:
+        (backend.target.for_dla() if target.on_dla else backend.target).for_table()  # or it raises
     if target.strongly_typed and not backend.strongly_typed:
         raise InputError(f"{backend} cannot build --target {target.name}. Drop the flag.")
     return target.on_card(cuda.ask_driver().capability)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from trtq.accuracy.evaluate.variant import Variant
 from trtq.engine.tensorrt.compat import mainline_version
 from trtq.errors import InputError
 from trtq.options import QuantizeOptions
@@ -22,16 +21,15 @@ from trtq.pipeline.job import Job, open_job
 from trtq.pipeline.prepare import prepare_quantized
 from trtq.pipeline.request import check_outputs, kind_of_calib, open_source
 from trtq.pipeline.sources.planned import Source
-from trtq.pipeline.sources.table import plan_from_table, require_int8, table_scales
-from trtq.pipeline.sources.unquantized import float_stats
+from trtq.pipeline.sources.table import require_int8
+from trtq.pipeline.tables import bare_table, require_float_model, table_flag, with_its_table
 from trtq.pipeline.user_operators import working_on
-from trtq.plan.settings import PlanSettings
 from trtq.report.files import write_reports
 from trtq.results import Report
 from trtq.store.cache import cache_folders
 from trtq.store.table import format_table, table_header
 from trtq.system import files
-from trtq.system.progress import warn
+from trtq.targets.target import DEFAULT_TARGET
 
 
 def run_calibrate(
@@ -52,39 +50,26 @@ def run_calibrate(
         model = model_as_asked(source, options, options.chosen_target())
         options = following_plan(model, options)
         require_own_format(model, options)
-        if model.is_quantized and table is not None:
-            raise InputError(
-                f"--export-table: {source.name} is already quantized, and TensorRT ignores a table "
-                "for such a model. Drop the flag, or start from the float model."
-            )
+        if table is not None or options.wants_table:
+            require_float_model(model, "--export-table" if table else table_flag(options))
         with open_job(model, options) as job:
             warn_of_unimportable(model, options.chosen_target())
             prepared = prepare_quantized(job, options.chosen_target())
             entry = fill_the_cache(job, prepared, required=True)
             report = replace(describe(job, prepared, entry), output=str(entry) if entry else None)
+            report = with_its_table(report, job, prepared)
             if table is not None and version is not None:
                 report = _export(job, report, table, version)
             return write_reports(finish(job, prepared, report, warnings), options.report)
 
 
 def _export(job: Job, report: Report, table: Path, version: str) -> Report:
-    """Write the table. It has no recovery and spares no layer, so it gets a figure of its own."""
-    source, samples, settings = job.model.source, job.request.samples, job.request.settings
-    assert samples is not None
-    scales = table_scales(source, samples, settings.method, job.options.device)
+    """Write the table. It has no recovery, so it is guarded apart, and has a figure of its own."""
+    target = DEFAULT_TARGET.for_dla() if job.options.on_dla else DEFAULT_TARGET
+    scales, accuracy = bare_table(job, target.for_table())
     files.write_whole(table, format_table(scales, version))
     report = replace(report, output=str(table), output_bytes=table.stat().st_size)
-    stats = float_stats(job.graph, samples, job.options.device)
-    plan = plan_from_table(job.graph, source, table, stats, PlanSettings()).plan
-    graph = Variant(job.graph, plan).simulated()
-    sqnr_db = job.evaluator.judge().simulate(graph, "Measuring the table").sqnr_db
-    if sqnr_db is not None and sqnr_db < job.evaluator.floor_db:
-        warn(
-            f"{table} alone gives {sqnr_db:.1f} dB, below the floor of "
-            f"{job.evaluator.floor_db:g}: a table holds no recovery and spares no layer. Use the "
-            "Q/DQ model of `trtq quantize` where you can."
-        )
-    return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=sqnr_db))
+    return replace(report, accuracy=replace(report.accuracy, table_sqnr_db=accuracy.sqnr_db))
 
 
 def _table_version(table: Path | None, version: str | None) -> str | None:

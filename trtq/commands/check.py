@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trtq.errors import InputError
 from trtq.graph.convert import body_graphs
@@ -10,16 +11,21 @@ from trtq.graph.ir import Graph
 from trtq.graph.opset import needs_its_opset
 from trtq.graph.quantizers import Quantizer, is_dq
 from trtq.graph.source import ModelSource, open_model
+from trtq.passes.checks.dla import check_dla, dynamic_input
 from trtq.passes.checks.parser import find_obstacles
-from trtq.passes.checks.problem import FROM_FLOAT, repair_for
+from trtq.passes.checks.problem import FROM_FLOAT, error, repair_for
 from trtq.passes.checks.rules import check_quantization
+from trtq.passes.lower.for_dla import fit_to_dla
+from trtq.passes.normalize.fold_constants import fold_constants
 from trtq.passes.normalize.load import load_as_is
 from trtq.pipeline.importable import lasting_obstacles
-from trtq.pipeline.model import load_model
-from trtq.results import Finding
+from trtq.pipeline.model import float_graph, load_model
+from trtq.results import DlaFit, Finding
+from trtq.targets.dla import WEAKLY_TYPED
 from trtq.targets.target import Target
 
 _EXPORT_AGAIN = "Export the model without that, or use another TensorRT."
+_NOMINAL_SIZE = 256  # of an axis that is not fixed, for counting the work
 
 
 def run_check(model: object, target: Target) -> list[Finding]:
@@ -30,7 +36,40 @@ def run_check(model: object, target: Target) -> list[Finding]:
         *check_quantization(graph, target),
         *_parser_findings(source, graph, target),
     ]
-    return sorted(findings, key=lambda finding: finding.severity != "error")
+    findings.sort(key=lambda finding: finding.severity != "error")
+    return _with_dla(findings, source, target) if target.on_dla else findings
+
+
+class DlaFindings(list[Finding]):
+    dla: DlaFit
+
+
+def _with_dla(findings: list[Finding], source: ModelSource, target: Target) -> DlaFindings:
+    """The remedy is found by trying it. A batch that is not fixed is taken to be 1."""
+    model, result = load_model(source), DlaFindings(findings)
+    if model.is_quantized and target.releases.overlaps(WEAKLY_TYPED):
+        problem = f"the model has Q/DQ, which DLA does not run in {WEAKLY_TYPED}"
+        remedy = "Give `trtq quantize --dla` the float model."
+        result.insert(0, Finding(node="", **error("dla-qdq", problem, remedy)._asdict()))
+    graph, inputs, nominal = model.standard.clone(), {}, {}
+    for tensor in graph.inputs:
+        sizes = list(tensor.shape or ())
+        if not all(isinstance(size, int) for size in sizes):
+            result.append(dynamic_input(tensor.name))
+            inputs[tensor.name] = (sizes[0] if isinstance(sizes[0], int) else 1, *sizes[1:])
+            nominal[tensor.name] = tuple(
+                size if isinstance(size, int) else _NOMINAL_SIZE for size in inputs[tensor.name]
+            )
+    fold_constants(graph)
+    found, result.dla = check_dla(graph, inputs)
+    if result.dla.mac_share is None:
+        result.dla = replace(result.dla, mac_share=check_dla(graph, nominal)[1].mac_share)
+    rewritten = float_graph(model)
+    fit_to_dla(rewritten)
+    lasting = {each.node for each in check_dla(rewritten, inputs)[0]}
+    remedy = "`trtq quantize --dla` rewrites it, and so does `trtq build --useDLACore`."
+    result += [each if each.node in lasting else replace(each, remedy=remedy) for each in found]
+    return result
 
 
 def _opset_findings(graph: Graph, target: Target) -> Iterator[Finding]:

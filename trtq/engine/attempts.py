@@ -90,7 +90,12 @@ class Attempts:
     def _require_float_builds(self, failed: Prepared, error: BuildError) -> None:
         log.info("Trying the float model, to tell whether quantization is the cause")
         on_the_gpu = replace(
-            self.job.options, implicit=False, use_dla_core=None, allow_gpu_fallback=False
+            self.job.options,
+            implicit=False,
+            as_table=False,
+            dla=False,
+            use_dla_core=None,
+            allow_gpu_fallback=False,
         )
         try:
             replace(self, job=replace(self.job, options=on_the_gpu)).compile(

@@ -29,6 +29,7 @@ from trtq.pipeline.importable import require_importable
 from trtq.pipeline.job import BuildJob
 from trtq.pipeline.prepare import Prepared, prepare_quantized
 from trtq.pipeline.request import check_outputs, check_space
+from trtq.pipeline.tables import table_beside, with_its_table, write_table
 from trtq.report.files import write_report, write_reports
 from trtq.results import FLOAT_PRECISIONS, Report, Tuning
 from trtq.store.report_file import report_beside
@@ -72,6 +73,8 @@ class Building:
     def check_outputs(self) -> None:
         source, options = self.job.model.source, self.job.options
         outputs = [self.engine, options.save_onnx, options.timing_cache]
+        if options.save_onnx and self.target.by_table:
+            outputs.append(table_beside(options.save_onnx))
         if not files.is_device(self.engine) and report_beside(self.engine) not in options.report:
             outputs.append(report_beside(self.engine))
         if entry := serve.triton_entry(source, options):
@@ -158,6 +161,7 @@ class Building:
             "variant": built.prepared.variant.key,
         }
         report = describe(self.job, built.prepared, usual.kept)
+        report = with_its_table(report, self.job, built.prepared)
         report = replace(report, output=str(self.engine), tuning=tuning, fingerprint=fingerprint)
         if tuning is not None:
             warn_of_the_choice(tuning, self.engine)
@@ -185,8 +189,10 @@ class Building:
         )
 
     def save_onnx(self, prepared: Prepared) -> None:
-        if self.job.options.save_onnx:
-            save_graph(prepared.written(), self.job.options.save_onnx, self.job.model.source.files)
+        if path := self.job.options.save_onnx:
+            save_graph(prepared.written(), path, self.job.model.source.files)
+            if prepared.table is not None:
+                write_table(prepared, table_beside(path), self.backend.version)
 
     @property
     def _quantizes(self) -> bool:
@@ -194,8 +200,13 @@ class Building:
 
     @property
     def _float_target(self) -> Target:
-        by_types = self.backend.takes_types(on_dla=self.job.options.use_dla_core is not None)
-        return replace(self.target, fp16_by_types=self.target.fp16_by_types and by_types)
+        if not self.target.by_table:
+            return self.target
+        return replace(
+            self.target,
+            by_table=False,
+            fp16_by_types=not self.target.on_dla and self.target.strongly_typed,
+        )
 
     @property
     def _fp16_target(self) -> Target:

@@ -34,6 +34,7 @@ def with_the_engine(
     return replace(
         report,
         layers=layers,
+        dla=replace(report.dla, refused=compiled.beyond_dla) if report.dla else None,
         output_bytes=engine.stat().st_size,
         engine=EngineInfo(
             backend=backend.name,

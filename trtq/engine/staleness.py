@@ -114,6 +114,8 @@ def build_digest(job: BuildJob, prepared: Prepared, precision: str) -> str:
     }
     if not prepared.plan.fp16:  # then it is the builder's flags that bring FP16, if anything does
         settings |= {"pins": prepared.fp32_nodes, "fp32": prepared.variant.plan.remainder == "fp32"}
+    if prepared.table or prepared.fp16_nodes:
+        settings["table"] = [prepared.table, prepared.fp16_nodes]
     if prepared.interface:
         settings["interface"] = asdict(prepared.interface)
     if options.implicit:

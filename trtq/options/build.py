@@ -122,7 +122,7 @@ class BuildOptions(QuantizeOptions, BenchOptions):
             if self.use_dla_core is not None:
                 raise InputError(
                     f"DLA runs only FP16 and INT8, and not {flag}. Drop --useDLACore, or use "
-                    "--fp16 or --int8 --implicit."
+                    "--fp16 or --int8."
                 )
             if self.implicit:
                 raise InputError(
@@ -145,8 +145,10 @@ class BuildOptions(QuantizeOptions, BenchOptions):
             raise InputError(
                 "--tune times engines, and --skip-inference runs none. Drop one of them."
             )
-        if self.use_dla_core is not None and self.format and not self.implicit:
-            raise InputError("DLA does not run Q/DQ models: --useDLACore needs --implicit. Add it.")
+        if self.dla and self.use_dla_core is None:
+            raise InputError("to build for DLA, name its core: add --useDLACore=0.")
+        if self.as_table and not self.wants_table:
+            raise InputError("--as-table needs --int8, and no --implicit.")
         if self.sparsity == "force":
             raise InputError(
                 "--sparsity=force is trtexec's own: it overwrites weights with zeros, so the "
@@ -163,3 +165,11 @@ class BuildOptions(QuantizeOptions, BenchOptions):
                 f"--useProfile={self.use_profile}: the engine's profiles would be numbered from 0 "
                 f"to {len(self.asked_profiles()) - 1}."
             )
+
+    @property
+    def on_dla(self) -> bool:
+        return self.use_dla_core is not None
+
+    @property
+    def wants_table(self) -> bool:
+        return (self.as_table or self.on_dla) and self.format == "int8" and not self.implicit

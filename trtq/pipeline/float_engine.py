@@ -15,6 +15,7 @@ from trtq.ort.survey import custom_operators
 from trtq.pipeline.fp16_interface import require_fp16_flag
 from trtq.pipeline.job import Job
 from trtq.pipeline.model import Model
+from trtq.pipeline.pins import PINNED, pins_of
 from trtq.pipeline.planning import (
     PASS_DATA,
     require_samples_for_goals,
@@ -117,13 +118,18 @@ def prepare_implicit(job: Job, target: Target) -> Prepared:
         table = str(request.table) if request.table else None
         calibration = Calibration(source=request.source.value, data=table)
     planned = unguarded(job, remainder, "left to TensorRT's own calibration")
-    return prepare_unmeasured(job, replace(planned, provenance=calibration), target)
+    prepared = prepare_unmeasured(job, replace(planned, provenance=calibration), target)
+    pins = [name for name in pins_of(job.model.source) if name not in prepared.plan.fp32]
+    if remainder == "fp32":
+        fp32 = dict.fromkeys(pins, PINNED) | prepared.plan.fp32
+        return replace(prepared, plan=replace(prepared.plan, fp32=fp32))
+    return replace(prepared, fp16_nodes=tuple(pins))
 
 
 def as_implicit(layers: tuple[Layer, ...], prepared: Prepared) -> tuple[Layer, ...]:
-    """TensorRT may quantize every layer that is not pinned to FP32."""
+    """TensorRT may quantize every layer that is not pinned."""
     plan = prepared.plan
     free = {name for name, each in plan.choices.layers.items() if each.float_type == "fp16"}
-    free -= plan.fp32.keys()
+    free -= {*plan.fp32, *prepared.fp16_nodes}
     free -= {layer.name for layer in layers if layer.op not in LAYER_OPS}
     return tuple(replace(x, precision="int8") if x.name in free else x for x in layers)

@@ -13,6 +13,7 @@ from trtq.pipeline.job import Job
 from trtq.pipeline.request import any_samples, kind_of_calib
 from trtq.pipeline.sources.cache import plan_from_cache, repeat_warnings
 from trtq.pipeline.sources.data import Start, Use, plan_from_data
+from trtq.pipeline.sources.every_range import with_every_range
 from trtq.pipeline.sources.plan_file import choices_from_file, followed, open_plan, plan_from_file
 from trtq.pipeline.sources.planned import Planned, Source
 from trtq.pipeline.sources.quantized_model import plan_quantized
@@ -51,7 +52,8 @@ def make_plan(job: Job, target: Target) -> Planned:
         graph, has_samples = None if model.is_quantized else job.graph, bool(job.request.samples)
         stored = open_plan(options.plan, model.source, graph, has_samples=has_samples)
     if not model.is_quantized:
-        return _plan_float(job, stored)
+        planned = _plan_float(job, stored)
+        return with_every_range(job, planned) if target.by_table else planned
     with recorded_warnings() as warnings:
         planned = plan_quantized(job, target, stored)
     return replace(planned, warnings=tuple(warnings))

@@ -12,16 +12,19 @@ from trtq.graph.ir import Graph, is_float
 from trtq.graph.quantizers import is_dq
 from trtq.passes.checks.rules import check_quantization
 from trtq.passes.lower.dimension_names import drop_untrue_names
+from trtq.passes.lower.for_dla import fit_to_dla
 from trtq.passes.lower.interface import with_interface
 from trtq.passes.lower.lowering import lower
 from trtq.passes.lower.rewriter import origin_of
 from trtq.pipeline.fp16_interface import require_fp16_flag
 from trtq.pipeline.job import Job
 from trtq.pipeline.model import float_graph, for_target
+from trtq.pipeline.pins import stamp_pins
 from trtq.pipeline.planning import make_plan
 from trtq.pipeline.result_warnings import warn_of_made_up_scales
 from trtq.pipeline.sources.planned import Planned
 from trtq.pipeline.stamps import stamp
+from trtq.pipeline.table_variant import TableVariant
 from trtq.pipeline.variants import Variants
 from trtq.plan.plan import TargetPlan
 from trtq.results import Accuracy, Finding
@@ -38,6 +41,8 @@ class Prepared:
     graph: Graph
     accuracy: Accuracy = field(default_factory=Accuracy)
     findings: tuple[Finding, ...] = ()  # the warnings of `check`
+    table: dict[str, float] | None = None  # each tensor's scale, if those are not in Q/DQ
+    fp16_nodes: tuple[str, ...] = ()  # for a builder with a table to keep out of INT8
 
     @property
     def interface(self) -> Interface:
@@ -71,10 +76,28 @@ def lowered(job: Job, planned: Planned, variant: Variant) -> Prepared:
     older = job.model if job.model.is_quantized else for_target(job.model, variant.target)
     written = variant if older is job.model else replace(variant, source=float_graph(older))
     source, plan = written.completed()
-    graph = lower(source, plan)
+    if isinstance(written, TableVariant):
+        graph = written.written()
+    else:
+        graph = lower(source, plan)
+        if variant.target.on_dla and job.request.table is None:  # which would lack new tensors
+            fit_to_dla(graph)
     drop_untrue_names(graph, job.request.profiles)
     stamp(graph, source, variant.plan)
-    return Prepared(variant=variant, planned=planned, plan=plan, graph=graph)
+    prepared = Prepared(variant=variant, planned=planned, plan=plan, graph=graph)
+    return _with_table(prepared, written) if isinstance(written, TableVariant) else prepared
+
+
+def _with_table(prepared: Prepared, written: TableVariant) -> Prepared:
+    graph, fp32 = prepared.graph, set(prepared.fp32_nodes)
+    tensors, nodes = graph.all_tensors(), graph.by_name()
+    floats = [name for name in written.placement.float_nodes if name in nodes]
+    stamp_pins(graph, floats)
+    if written.plan.remainder == "fp32":
+        reasons = dict.fromkeys(floats, "the remainder is") | prepared.plan.fp32
+        prepared, floats = replace(prepared, plan=replace(prepared.plan, fp32=reasons)), []
+    table = {name: scale for name, scale in written.scales.items() if name in tensors}
+    return replace(prepared, table=table, fp16_nodes=tuple(n for n in floats if n not in fp32))
 
 
 def measured(job: Job, prepared: Prepared, subject: str) -> Prepared:

@@ -17,6 +17,7 @@ from trtq.pipeline.fp16_interface import settled_interface
 from trtq.pipeline.job import Job
 from trtq.pipeline.sources.cache import with_changes
 from trtq.pipeline.sources.planned import Planned, Source
+from trtq.pipeline.table_variant import TableVariant
 from trtq.plan.attention import stays_fused
 from trtq.plan.by_target import better_in_float, crushed_by_one_scale, fp8_heads
 from trtq.plan.growth import fp32_at_larger_shapes
@@ -49,13 +50,13 @@ class Variants:
     def held(self, target: Target) -> Variant:
         """A run that fills the cache guards the other targets' too, so its entry serves all."""
         job, planned = self._job, self._planned
-        own = Variant(planned.graph, planned.plan, target.in_usual_form())
-        if job.request.source is not Source.MODEL:  # whose plan is for its target already
+        own = self._unplaced(target)
+        if not (job.request.source is Source.MODEL or target.by_table):  # planned for it already
             own = replace(own, target=DEFAULT_TARGET)
         if job.evaluator.can_measure:
             hold(own, job.evaluator)
             if job.options.cache and job.request.source is Source.DATA:
-                self._hold_the_others()
+                self._hold_the_others(target)
         fuses = stays_fused(planned.stats.attention, job.request.profiles, planned.plan.format)
         self._warn_of_a_mix(target)
         return self._held(target, fuses=fuses)
@@ -73,8 +74,14 @@ class Variants:
                 "blackwell and --target rtx keep both formats."
             )
 
-    def _hold_the_others(self) -> None:
-        targets = DEFAULT_TARGET, BLACKWELL, RTX, TRT8
+    def _unplaced(self, target: Target) -> Variant:
+        kind = TableVariant if target.by_table else Variant
+        return kind(self._planned.graph, self._planned.plan, target.in_usual_form())
+
+    def _hold_the_others(self, own: Target) -> None:
+        targets = [DEFAULT_TARGET, BLACKWELL, RTX, TRT8]
+        if own.by_table:
+            targets = [DEFAULT_TARGET.for_table(), DEFAULT_TARGET.for_dla().for_table()]
         for target, fuses in itertools.product(targets, (True, False)):
             if self._planned.plan.format.name in target.formats:
                 try:
@@ -85,7 +92,7 @@ class Variants:
     def _held(self, target: Target, *, fuses: bool) -> Variant:
         """What the user overrules in a cached plan comes last, so that the guard's moves stay."""
         job, planned, label = self._job, self._planned, f"Measuring for {target.title}"
-        variant = _unmixed(Variant(planned.graph, planned.plan, target.in_usual_form()))
+        variant = _unmixed(self._unplaced(target))
         if job.options.plan is None:
             variant = self._placed(variant, fuses=fuses)
         variant = hold(variant, job.evaluator, label)

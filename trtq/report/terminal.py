@@ -10,7 +10,7 @@ from trtq.graph.signature import ENDS, shapes_at
 from trtq.options.shapes import format_shapes, with_wildcards
 from trtq.report.tuning import tuning_rows
 from trtq.report.wording import facts, formats_of, plain, profiles_of
-from trtq.results import Report, Tuning
+from trtq.results import Report, TableInfo, Tuning
 from trtq.targets.format_support import SUPPORT
 from trtq.targets.target import DEFAULT_TARGET, TRT8, Target, find_target
 
@@ -22,7 +22,12 @@ def format_facts(rows: Sequence[tuple[str, str]]) -> str:
 def format_summary(report: Report) -> str:
     if report.up_to_date:
         return plain(f"{report.output} is up to date: nothing was built.")
-    summary = format_facts(facts(report))
+    rows = list(facts(report))
+    if report.table and report.table.path:
+        rows.append(("Table", f"{report.table.path}, for TensorRT {report.table.version}"))
+    if report.dla:
+        rows.append(("On DLA", str(report.dla)))
+    summary = format_facts(rows)
     return f"{summary}\n\n{_format_tuning(report.tuning)}" if report.tuning else summary
 
 
@@ -46,11 +51,14 @@ def format_next_step(
     command = ["trtexec", f"--onnx={model}", f"--saveEngine={Path(model).with_suffix('.engine')}"]
     target = find_target(report.target)
     note = _who_takes_it(target, formats_of(report))
-    if target.releases.rtx:
+    if report.table:
+        note = _table_note(report, report.table)
+        command += _table_flags(report, report.table)
+    elif target.releases.rtx:
         command[0] = "tensorrt_rtx"  # its trtexec, which knows only strong typing
     elif not target.strongly_typed:
         command.append("--int8")
-        if any(set(name) & set(",'") for name in report.fp32_pins):
+        if not all(map(_can_be_pinned, report.fp32_pins)):
             note += "\ntrtexec cannot pin a node with , or ' in its name, so --fp16 is left out."
         elif report.remainder != "fp32":
             command += ["--fp16", *_pin_flags(report.fp32_pins)]
@@ -66,6 +74,29 @@ def format_next_step(
     if len(report.profiles) > 1 and not target.strongly_typed:
         note += "\nIts trtexec takes only the first profile. `trtq build` gives it all of them."
     return f"{note}\nBuild it with:\n  {plain(shlex.join(command))}"
+
+
+def _table_flags(report: Report, table: TableInfo) -> list[str]:
+    flags = ["--int8", f"--calib={table.path}", *["--fp16"] * (report.remainder != "fp32")]
+    if report.dla:
+        flags += ["--useDLACore=0", "--allowGPUFallback"]
+    pins = dict.fromkeys(table.fp16_pins, "fp16") | dict.fromkeys(report.fp32_pins, "fp32")
+    if listed := [f"{name}:{kind}" for name, kind in pins.items() if _can_be_pinned(name)]:
+        flags += ["--precisionConstraints=prefer", f"--layerPrecisions={','.join(listed)}"]
+    if wide := [f"{name}:fp32" for name in report.fp32_pins if _can_be_pinned(name)]:
+        flags.append(f"--layerOutputTypes={','.join(wide)}")
+    return flags
+
+
+def _table_note(report: Report, table: TableInfo) -> str:
+    note = f"Only TensorRT {table.version} reads this table. For another, give it as --target."
+    if not all(map(_can_be_pinned, (*table.fp16_pins, *report.fp32_pins))):
+        note += "\ntrtexec cannot pin a node with , or ' in its name. `trtq build` pins them all."
+    return note
+
+
+def _can_be_pinned(name: str) -> bool:
+    return not set(name) & set(",'")
 
 
 def _shape_flags(report: Report, target: Target) -> list[str]:

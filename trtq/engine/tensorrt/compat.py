@@ -223,7 +223,9 @@ def cannot_start(backend: Backend, said: str) -> MachineError:
 
 def require_calibrator(backend: Backend, *, on_dla: bool = False) -> None:
     """Refuse what cannot run TensorRT's own calibration."""
-    if on_dla:  # DLA runs no Q/DQ model, so dropping --implicit alone would be refused too
+    if on_dla and backend.has_calibrator:
+        instead = "Or drop --implicit, and trtq calibrates on the CPU."
+    elif on_dla:  # with no table to give it, dropping --implicit alone would be refused too
         instead = (
             "Drop --int8 and --implicit, and pass --fp16; or drop --implicit and --useDLACore."
         )

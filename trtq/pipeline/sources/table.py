@@ -21,6 +21,7 @@ from trtq.options import QuantizeOptions, given_flags
 from trtq.ort.survey import tensor_shapes
 from trtq.passes.normalize.load import load_as_is
 from trtq.passes.normalize.name_nodes import name_nodes
+from trtq.pipeline.pins import PINNED, pins_of
 from trtq.pipeline.sources.planned import Planned, Source
 from trtq.plan.moves import following_adds
 from trtq.plan.overrides import allowed_residuals, starting_decisions
@@ -55,6 +56,10 @@ def plan_from_table(
 ) -> Planned:
     """`stats` say what FP16 needs to know, and include the table's own ranges."""
     decisions = protected(starting_decisions(graph, settings), stats.macs, stats.exact_layers)
+    pins = pins_of(model)
+    for name in (name for name in pins if name in decisions and not decisions[name].pinned):
+        if decisions[name].is_quantized:
+            decisions[name] = decisions[name].in_float(PINNED)
     scales = read_table(table)
     usable = {name: scale for name, scale in scales.items() if 1e-12 < scale < np.inf}
     layers = [name for name, decision in decisions.items() if decision.is_quantized]
@@ -82,7 +87,8 @@ def plan_from_table(
         ),
         fp32=stats.fp32,
     )
-    adds = allowed_residuals(following_adds(graph, plan), settings.exclude, settings.include)
+    free = [name for name in following_adds(graph, plan) if name not in pins]
+    adds = allowed_residuals(free, settings.exclude, settings.include)
     return Planned(
         graph=graph,
         plan=plan.with_residuals(adds),

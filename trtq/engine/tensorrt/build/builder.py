@@ -63,6 +63,8 @@ class BuildRequest:
     remainder: str = "fp16"  # the plan's
     formats: tuple[str, ...] = ()  # that the model's Q/DQ have
     fp32_nodes: tuple[str, ...] = ()  # pinned when the build is weakly typed
+    fp16_nodes: tuple[str, ...] = ()  # likewise
+    scales: Mapping[str, float] | None = None  # a table of trtq's own, for a float model
     calibration: ImplicitCalibration | None = None
     timing_cache: Path | None = None
     shape_values: Mapping[str, ShapeRange] = field(default_factory=dict)
@@ -88,6 +90,7 @@ class Compiled:
     warnings: tuple[str, ...]
     capabilities: tuple[str, ...] = ()  # that TensorRT-RTX was told to build for
     tensors: tuple[EngineTensor, ...] = ()  # the inputs and outputs of the parsed network
+    beyond_dla: tuple[str, ...] = ()  # the nodes that TensorRT says DLA cannot run
 
     @property
     def int8_mac_share(self) -> float | None:
@@ -105,7 +108,7 @@ def check_request(backend: Backend, options: BuildOptions) -> None:
     if options.version_compatible:
         lean.require_lean_runtime(backend)
     if options.use_dla_core is not None and not (options.int8 or options.fp16):
-        int8 = ", or --int8 --implicit" if backend.has_calibrator else ""
+        int8 = " or --int8" if backend.has_calibrator else ""
         raise InputError(f"DLA does not run FP32. Add --fp16{int8}.")
 
 
@@ -125,7 +128,9 @@ def build_engine(request: BuildRequest) -> Compiled:
             if "built" not in events.seen:
                 raise _crash(request.backend, death) from None
             events.seen["unreadable"] = f"the process that read it {death.how}"
-    return _compiled(request, events.seen, warnings)
+    if beyond_dla := events.seen.get("not on DLA", []):
+        warnings.append(f"{request.backend} says that DLA cannot run {_some(beyond_dla)}.")
+    return replace(_compiled(request, events.seen, warnings), beyond_dla=tuple(beyond_dla))
 
 
 def parses(onnx: Path, backend: Backend, options: BuildOptions) -> str | None:
@@ -160,7 +165,7 @@ def _parse_order(onnx: Path, backend: Backend, options: BuildOptions) -> BuildOr
 def _build_order(request: BuildRequest) -> BuildOrder:
     options, precision = request.options, request.precision
     order = _parse_order(request.onnx, request.backend, options)
-    weak = not order.strongly_typed or request.calibration is not None
+    weak = not order.strongly_typed or request.calibration is not None or request.scales is not None
     is_quantized = precision not in FLOAT_PRECISIONS
     half = precision == "fp16" or (is_quantized and request.remainder != "fp32")
     capabilities = []
@@ -178,6 +183,8 @@ def _build_order(request: BuildRequest) -> BuildOrder:
         fp16_flag=weak and half,
         sparse_weights=options.sparsity == "enable",
         fp32_nodes=request.fp32_nodes if weak and precision != "fp32" else (),
+        fp16_nodes=request.fp16_nodes,
+        scales=dict(request.scales or {}),
         workspace_bytes=None if options.workspace is None else int(options.workspace * 2**20),
         optimization_level=options.builder_optimization_level,
         capabilities=tuple(capabilities),
@@ -201,8 +208,7 @@ def _with_calibration(
     if calibration.table is not None:
         from trtq.engine.tensorrt.implicit.calibrator_cache import table_for
 
-        model = calibration.model
-        text = table_for(calibration.table, model.name, model.inputs, order.backend)
+        text = table_for(calibration.table, calibration.model, order.backend)
         return replace(order, table=text), []
     if calibration.samples is None:
         raise InputError("--implicit needs samples or a calibration cache. Pass --calib.")

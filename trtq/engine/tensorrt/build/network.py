@@ -16,6 +16,7 @@ from trtq.graph.signature import Profile, ShapeRange, envelope
 from trtq.results import EngineTensor
 
 _NOT_PINNED = ("CONSTANT", "QUANTIZE", "DEQUANTIZE", "SHAPE")
+_LARGEST_CODE = 127
 _COUNTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY")
 _UNCOUNTED = ("EINSUM", "ATTENTION_INPUT")
 
@@ -70,8 +71,11 @@ def input_ranges(
     return ranges
 
 
-def pin_to_fp32(trt: Any, backend: compat.Backend, network: Any, nodes: Collection[str]) -> bool:
-    """Constrain the float layers that implement `nodes`. Returns whether there were any."""
+def pin(
+    trt: Any, backend: compat.Backend, network: Any, nodes: Collection[str], dtype: Any
+) -> bool:
+    """Constrain the float layers that implement `nodes`, and in FP32 their results too. Returns
+    whether there were any."""
     pinned = False
     for layer in _layers_of(network):
         node = _node_of(backend, layer, nodes)
@@ -84,11 +88,34 @@ def pin_to_fp32(trt: Any, backend: compat.Backend, network: Any, nodes: Collecti
             continue
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
         if outputs and all(tensor.dtype == trt.float32 for tensor in outputs):
-            layer.precision = trt.float32
-            for index in range(len(outputs)):
+            layer.precision = dtype
+            for index in range(len(outputs)) if dtype == trt.float32 else ():
                 layer.set_output_type(index, trt.float32)
             pinned = True
     return pinned
+
+
+def set_scales(network: Any, scales: Mapping[str, float]) -> None:
+    """What a calibrator does with a table, with no need of one."""
+    results = (x.get_output(i) for x in _layers_of(network) for i in range(x.num_outputs))
+    for tensor in (*inputs_of(network), *results):
+        if tensor is not None and tensor.name in scales:
+            amax = _LARGEST_CODE * scales[tensor.name]
+            tensor.set_dynamic_range(-amax, amax)
+
+
+def beyond_dla(backend: compat.Backend, network: Any, config: Any) -> list[str]:
+    """The nodes with a layer that TensorRT would not put on DLA. Sizes and constants need none."""
+    varying, found = {tensor.name for tensor in inputs_of(network)}, []
+    for layer in _layers_of(network):
+        operands = (layer.get_input(index) for index in range(layer.num_inputs))
+        if layer.type.name != "SHAPE" and any(
+            x is not None and x.name in varying for x in operands
+        ):
+            varying.update(layer.get_output(index).name for index in range(layer.num_outputs))
+            if not config.can_run_on_DLA(layer):
+                found.append(_node_of(backend, layer))
+    return list(dict.fromkeys(found))
 
 
 def engine_tensors(network: Any, profiles: Sequence[Profile]) -> list[EngineTensor]:

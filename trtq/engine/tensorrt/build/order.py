@@ -27,6 +27,8 @@ class BuildOrder:
     fp16_flag: bool = False
     sparse_weights: bool = False
     fp32_nodes: tuple[str, ...] = ()
+    fp16_nodes: tuple[str, ...] = ()
+    scales: dict[str, float] = field(default_factory=dict)  # by tensor, where there are no Q/DQ
     workspace_bytes: int | None = None
     optimization_level: int | None = None
     capabilities: tuple[tuple[int, int], ...] = ()  # for TensorRT-RTX; none leaves it the choice

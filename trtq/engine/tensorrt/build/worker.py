@@ -18,13 +18,15 @@ from trtq.engine.tensorrt import api_differences, compat, cuda, lean, remedies
 from trtq.engine.tensorrt.build import kernels
 from trtq.engine.tensorrt.build.monitor import make_monitor
 from trtq.engine.tensorrt.build.network import (
+    beyond_dla,
     count_macs,
     engine_tensors,
     input_ranges,
     inputs_of,
     on_one_line,
     parse,
-    pin_to_fp32,
+    pin,
+    set_scales,
 )
 from trtq.engine.tensorrt.build.order import BuildOrder
 from trtq.engine.tensorrt.build.timing_cache import TimingCache
@@ -90,6 +92,7 @@ class _Build:
             trt, backend, self._network, self._messages, order.onnx, portable
         )
         self._profiles: list[Profile] = []
+        self._beyond_dla: list[str] = []
 
     def compile(self) -> Any:
         order, messages = self.order, self._messages
@@ -127,6 +130,11 @@ class _Build:
                 if memory
                 else "Check that the model accepts the min, opt and max shapes; -v shows the log."
             )
+            if self._beyond_dla and not order.gpu_fallback:
+                remedy = (
+                    f"DLA cannot run {self._beyond_dla[0]!r}. Add --allowGPUFallback; "
+                    "`trtq check --dla` lists such nodes."
+                )
             raise BuildError(f"{order.backend} could not build the engine: {reason}", remedy)
         try:
             with open(order.output, "wb") as file:
@@ -177,8 +185,12 @@ class _Build:
                 "DLA cores, numbered from 0. Drop the flag to build for the GPU."
             )
         constraints = None
-        if pin_to_fp32(trt, order.backend, self._network, set(order.fp32_nodes)):
+        if pin(trt, order.backend, self._network, set(order.fp32_nodes), trt.float32):
             constraints = "obey" if order.dla_core is None else "prefer"
+        if pin(trt, order.backend, self._network, set(order.fp16_nodes), trt.float16):
+            constraints = "prefer"  # some layers have no FP16 kernel
+        if order.scales:
+            set_scales(self._network, order.scales)
         pools = None
         if order.workspace_bytes is not None:
             pools = {trt.MemoryPoolType.WORKSPACE: order.workspace_bytes}
@@ -204,6 +216,8 @@ class _Build:
         )(self._builder, self._network)
         if order.dla_core is not None:
             config.DLA_core = order.dla_core
+            self._beyond_dla = beyond_dla(order.backend, self._network, config)
+            self._send("not on DLA", self._beyond_dla)
         if order.capabilities:
             self._send(
                 "capabilities", api_differences.name_capabilities(trt, config, order.capabilities)

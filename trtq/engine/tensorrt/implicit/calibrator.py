@@ -96,7 +96,7 @@ class EntropyCalibrator(_Base):  # type: ignore[misc, valid-type]
                 digest = None if samples is None else samples.digest
                 self._cache = CacheFile(as_path(cache, "cache"), source.digest, digest)
                 if self._cache.is_usable():
-                    table = table_for(self._cache.path, source.name, source.inputs, self._backend)
+                    table = table_for(self._cache.path, source, self._backend)
                     self._table = table.encode()
                     return
             assert samples is not None

@@ -9,27 +9,31 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtq.engine.tensorrt.compat import Backend
 from trtq.errors import InputError
-from trtq.graph.signature import TensorSpec
 from trtq.store.table import format_table, is_table, read_table
 from trtq.system.files import check_outputs, staged, write_whole
 from trtq.system.progress import log
 
+if TYPE_CHECKING:
+    from trtq.graph.source import ModelSource
+
 RECORD_FORMAT = 1
 
 
-def table_for(path: Path, model: str, inputs: Sequence[TensorSpec], backend: Backend) -> str:
-    """The cache at `path` under the running version's header, without which it is ignored."""
+def table_for(path: Path, model: ModelSource, backend: Backend) -> str:
+    """The cache at `path` under the running version's header, without which it is ignored. One
+    that leaves the first layer in float has only results of the model's nodes."""
     scales = read_table(path)
-    floats = [spec.name for spec in inputs if spec.dtype.kind not in "biu"]
-    if floats and not scales.keys() & set(floats):
+    floats = [spec.name for spec in model.inputs if spec.dtype.kind not in "biu"]
+    results = {name for node in model.skeleton.graph.node for name in node.output}
+    if floats and scales.keys().isdisjoint(floats) and not scales.keys() <= results:
         raise InputError(
             f"{path} was made for another model: it has no scale for {floats[0]!r}, an input of "
-            f"{model}. Give that model's own cache, or samples."
+            f"{model.name}. Give that model's own cache, or samples."
         )
     return format_table(scales, backend.version)
 
