@@ -45,6 +45,8 @@ UNTIMED_CHECKS = {
     "--implicit": "calibration.implicit",
     "--device cuda": "calibration.device_cuda",
     "--version-compatible": "arithmetic.version_compatible",
+    "Table": "tables.on_the_gpu",
+    "DLA with a table": "tables.on_dla",
     "DLA with Q/DQ": "arithmetic.dla_with_pairs",
 }
 TIMED_CHECKS = {
