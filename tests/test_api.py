@@ -28,7 +28,7 @@ FUNCTIONS = {
     "quantize": ("model output options", "QuantizeOptions"),
     "calibrate": ("model export_table table_version options", "QuantizeOptions"),
     "qdq_to_dq": ("model output", None),
-    "check": ("model target", None),
+    "check": ("model target dla", None),
     "compare": ("model other data", "DataOptions"),
     "benchmark": ("engines", "BenchOptions"),
     "Engine": ("path backend plugins", None),

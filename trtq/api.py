@@ -163,14 +163,16 @@ def qdq_to_dq(model: ModelLike, output: PathLike) -> int:
     return run_qdq_to_dq(model, as_path(output, "output"))
 
 
-def check(model: ModelLike, *, target: str = "trt10") -> list[Finding]:
+def check(model: ModelLike, *, target: str = "trt10", dla: bool = False) -> list[Finding]:
     """List what TensorRT would mishandle in a quantized model, errors first.
 
     Args:
         model: any tool's quantized model, in any form that `build` takes
         target: a TensorRT version such as "10.3", or "trt8", "trt10" or "rtx"
+        dla: also list what DLA would leave to the GPU; the list's `dla` then sums that up
     """
     chosen = QuantizeOptions(target=target).chosen_target()
+    chosen = chosen.for_dla() if dla else chosen
     from trtq.commands.check import run_check
 
     return run_check(model, chosen)

@@ -296,6 +296,29 @@ class Tuning:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableInfo:
+    """The calibration table that goes with a float result."""
+
+    path: str | None = None  # None if it was not written
+    version: str | None = None  # of the TensorRT that its header names
+    fp16_pins: tuple[str, ...] = ()  # nodes that the builder must be told to keep out of INT8
+
+
+@dataclass(frozen=True, kw_only=True)
+class DlaFit:
+    """What DLA's documented rules leave on it."""
+
+    regions: int
+    mac_share: float | None = None  # None where a size is not fixed
+    gpu_nodes: tuple[str, ...] = ()
+    refused: tuple[str, ...] | None = None  # those that TensorRT itself named, if it was asked
+
+    def __str__(self) -> str:
+        work = "" if self.mac_share is None else f"{self.mac_share:.1%} of the work, in "
+        return f"{work}{self.regions} region(s); {len(self.gpu_nodes)} node(s) fall back to the GPU"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The result of `build`, `quantize` or `calibrate`."""
 
@@ -311,6 +334,8 @@ class Report:
     calibration: Calibration | None = None  # None for a float engine
     layers: tuple[Layer, ...] = ()
     fp32_pins: tuple[str, ...] = ()  # nodes that a weakly typed builder must be told to keep FP32
+    table: TableInfo | None = None
+    dla: DlaFit | None = None
     ranges: tuple[Range, ...] = ()
     accuracy: Accuracy = Accuracy()
     profile: Profile = field(default_factory=dict)  # the first of `profiles`

@@ -59,7 +59,10 @@ def _check(model: str, strict: bool = False, **arguments: Any) -> Printed:
     failing = [finding for finding in findings if strict or finding.severity == "error"]
     problems = counted(len(failing), "problem")
     failure = CheckError(f"{model} fails the check, with {problems}.") if failing else None
-    return Printed(findings, tables.format_findings(model, findings), failure)
+    text = tables.format_findings(model, findings)
+    if fit := getattr(findings, "dla", None):
+        text += f"\nOn DLA: {fit}"
+    return Printed(findings, text, failure)
 
 
 def _compare(report: Sequence[str] = (), **arguments: Any) -> Printed:

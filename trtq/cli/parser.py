@@ -116,7 +116,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     add = command("check", "MODEL.onnx ", "find what TensorRT would mishandle in a quantized model")
     add("model", **model)
     add("--strict", action="store_true", help="exit 1 on warnings too")
-    flags["check"].add_options(QuantizeOptions, only=["target"])
+    flags["check"].add_options(QuantizeOptions, only=["target", "dla"])
 
     add = command("compare", "FLOAT.onnx OTHER --data DATA ", "measure accuracy against float")
     add("model", metavar="FLOAT.onnx", help="the float model")

@@ -107,7 +107,7 @@ UNSUPPORTED = {
     ),
     **dict.fromkeys(("--batch", "--maxBatch"), "use --dims, --shapes, or --maxShapes"),
     **dict.fromkeys(("--dynamicPlugins", "--setPluginsToSerialize"), "use --plugins LIB.so"),
-    **dict.fromkeys(("--layerDeviceTypes", "--buildDLAStandalone"), "use --implicit --useDLACore"),
+    **dict.fromkeys(("--layerDeviceTypes", "--buildDLAStandalone"), "use --useDLACore"),
     **dict.fromkeys(("--heuristic", "--maxTactics"), "use --builderOptimizationLevel"),
     **dict.fromkeys(("--uff", "--deploy", "--model"), "give an ONNX model, as --onnx=MODEL.onnx"),
     **dict.fromkeys(

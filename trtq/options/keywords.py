@@ -63,6 +63,8 @@ class QuantizeKeywords(DataKeywords, _PluginKeyword, total=False):
     io: str
     io_tensors: str | Sequence[str]
     target: str | None
+    as_table: bool
+    dla: bool
     qdq_weights: bool
     fp32_scales: bool
     sparsity: str

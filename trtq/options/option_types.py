@@ -171,7 +171,8 @@ def is_a_word(value: Any) -> bool:
 def _read_target(value: Any, flag: str) -> str:
     if not isinstance(value, str):  # as a number, 10.10 would be 10.1
         raise InputError(f'{flag} must be text, such as "10.3", not {shown(value)}.')
-    return find_target(value).name
+    name = find_target(value).name
+    return value if value.count(".") > 1 else name  # a table's header has the third number too
 
 
 def _read_pattern(value: Any, flag: str) -> str:

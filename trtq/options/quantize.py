@@ -167,9 +167,23 @@ class QuantizeOptions(CompareOptions):
         None,
         types.TARGET,
         Group.TARGET,
-        "a version such as 10.3; rtx; trt8 for 8.5 and 8.6; or trt10 for all later ones (default: "
-        "trt10; for build, the one installed)",
+        "a version such as 10.3; rtx; blackwell; trt8 for 8.5 and 8.6; or trt10 for all later "
+        "ones (default: trt10; for build, the one installed)",
         "VERSION",
+    )
+    as_table: bool = option(
+        False,
+        BOOLEAN,
+        Group.TARGET,
+        "write a float model with the recovery folded in, and its calibration table as NAME.cache",
+        affects=Affects.ENGINE,
+    )
+    dla: bool = option(
+        False,
+        BOOLEAN,
+        Group.TARGET,
+        "place, measure and check for a Jetson's DLA, which takes a table",
+        affects=Affects.ENGINE,
     )
     qdq_weights: bool = option(
         False,
@@ -218,6 +232,13 @@ class QuantizeOptions(CompareOptions):
                 f"--int4 and {flag} do not go together: TensorRT multiplies INT4 weights by float "
                 "activations only. Drop one."
             )
+        if self.as_table or self.dla or self.wants_table:
+            of_qdq = "fp8", "int4", "qdq_weights", "fp32_scales"
+            for flag in given_flags(self, *of_qdq, "raw_images", "io"):
+                raise InputError(
+                    "a calibration table holds INT8 scales for the model's own inputs and outputs, "
+                    f"so it does not go with {flag}. Drop that."
+                )
         if self.block_size is not None and not self.int4:
             raise InputError("--block-size needs --int4. Add it.")
         if self.block_size not in (None, 64, 128):
@@ -235,6 +256,16 @@ class QuantizeOptions(CompareOptions):
         """A format's name or MIXED, if any was asked for."""
         return "+".join(name for name in ("fp8", "int8", "int4") if getattr(self, name)) or None
 
+    @property
+    def on_dla(self) -> bool:
+        return self.dla
+
+    @property
+    def wants_table(self) -> bool:
+        return self.as_table or self.dla
+
     def chosen_target(self, default: Target = DEFAULT_TARGET) -> Target:
         target = default if self.target is None else find_target(self.target)
+        target = target.for_dla() if self.on_dla else target
+        target = target.for_table() if self.wants_table else target
         return target.in_form(qdq_weights=self.qdq_weights, fp32_scales=self.fp32_scales)

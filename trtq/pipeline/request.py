@@ -27,7 +27,7 @@ from trtq.pipeline.sources.planned import Source
 from trtq.pipeline.sources.table import require_int8
 from trtq.pipeline.stamps import has_made_up_scales
 from trtq.plan.plan import AS_WRITTEN
-from trtq.plan.settings import UNQUANTIZED, PlanSettings, resolve_settings
+from trtq.plan.settings import FOR_A_TABLE, UNQUANTIZED, PlanSettings, resolve_settings
 from trtq.plan.size_inputs import decides_a_shape
 from trtq.samples import profile
 from trtq.samples.feedback import pair_up
@@ -96,6 +96,8 @@ def open_request(model: Model, options: QuantizeOptions, *, quantizes: bool) -> 
         format, block_size = PlanSettings.format, None
     elif not quantizes:
         format, block_size = UNQUANTIZED, None
+    elif options.wants_table:
+        format = FOR_A_TABLE
     if cached:
         is_needed = quantizes and calib is None and options.plan is None
         cached = _for_format(cached, format, block_size, is_needed=is_needed)

@@ -17,6 +17,7 @@ from trtq.targets.formats import FORMATS, INT8, Format
 DISABLE_VARIABLE = "TRTQ_DISABLE"
 METHODS = ("auto", "max", "percentile", "entropy", "mse")
 UNQUANTIZED = "fp16"  # the format of a float engine's settings
+FOR_A_TABLE = "int8 table"  # that of INT8 whose recovery holds with no Q/DQ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class PlanSettings:
     task: str | None = None  # the kind that `metric` names
     plan: str | None = None  # the digest of --plan
     custom_ops: tuple[str, ...] = ()  # the digest of each
-    format: str = "int8"  # or MIXED, or UNQUANTIZED
+    format: str = "int8"  # or MIXED, UNQUANTIZED or FOR_A_TABLE
     block_size: int | None = None
     disabled: tuple[str, ...] = ()
 
@@ -41,7 +42,7 @@ class PlanSettings:
         choices = {
             "method": METHODS,
             "remainder": ("fp16", "fp32", AS_WRITTEN),
-            "format": (*FORMATS, MIXED, UNQUANTIZED),
+            "format": (*FORMATS, MIXED, UNQUANTIZED, FOR_A_TABLE),
         }
         for name, known in choices.items():
             if getattr(self, name) not in known:

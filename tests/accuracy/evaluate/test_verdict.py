@@ -200,18 +200,6 @@ def test_a_sample_that_the_model_refuses_is_not_blamed_on_the_gradient_pass(capl
     assert "gradient pass failed" not in caplog.text
 
 
-def test_an_exported_table_has_its_own_figure_and_warning():
-    net, gains = Net(runs=32, spread=1), np.geomspace(0.005, 2, 32)
-    x = net.op("Relu", net.op("MatMul", net.input("x", TOKENS), net.weight(32, 32) * gains))
-    net.save(net.op("MatMul", x, net.weight(32, 32) / gains[:, None]))
-    export = {"export_table": "t.cache", "table_version": "10.3.0"}
-    report = trtq.calibrate("model.onnx", calib="calib.npz", **export)
-    quantize(calib="t.cache", cache_dir="other")
-    assert report.accuracy.table_sqnr_db == pytest.approx(worst_sqnr(), abs=1.5)
-    assert report.accuracy.table_sqnr_db < 15 < report.accuracy.sqnr_db - 10
-    assert any("t.cache alone gives" in warning for warning in report.warnings)
-
-
 def metric_of(offset):
     return lambda run: offset
 

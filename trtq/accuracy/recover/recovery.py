@@ -34,7 +34,7 @@ from trtq.options import MIXED
 from trtq.plan.placement import Edge, scale_groups
 from trtq.plan.plan import Adjustment, Decision, Pair
 from trtq.plan.precision import tensors_to_watch
-from trtq.plan.settings import DISABLE_VARIABLE, PlanSettings
+from trtq.plan.settings import DISABLE_VARIABLE, FOR_A_TABLE, PlanSettings
 from trtq.samples.store import Samples
 from trtq.system.threads import each_layer
 
@@ -88,6 +88,8 @@ def recover(
     `kept` are the pairs that the model came with.
     """
     techniques, axes = enabled_techniques(settings.disabled), channel_axes(graph, edges, shapes)
+    if settings.format == FOR_A_TABLE:  # which has no Q whose clamp could stand for a Relu
+        techniques = [each for each in techniques if not isinstance(each, Shifting)]
 
     def formats_with(in_int8: Collection[str] = ()) -> FittedFormats:
         main, block_size = settings.main_format, settings.block_size
@@ -148,6 +150,7 @@ def recover(
                 peaks=observed.peaks,
                 fixed=[*judged, *(tensor.name for tensor in graph.outputs)],
                 locked=locked,
+                may_add_nodes=settings.format != FOR_A_TABLE,
                 halves=halves,
                 probe=probe,
                 rows=rows,

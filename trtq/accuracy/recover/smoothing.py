@@ -88,7 +88,9 @@ class Smoothing(Technique):
             peaks=evidence.peaks,
             fixed=evidence.fixed,
             locked=evidence.locked,
-            alone={group[0] for group in evidence.groups if len(group) == 1},
+            alone={
+                group[0] for group in evidence.groups if len(group) == 1 and evidence.may_add_nodes
+            },
         )
         gains = np.ones(len(constraints.ceiling))
         owner = np.full(len(gains), -1)  # of each gain that is not 1: its index in `coupled`

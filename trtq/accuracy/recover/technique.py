@@ -61,6 +61,7 @@ class Evidence:
     probe: Probe
     rows: InputRows
     activations: Mapping[str, ActivationNoise]
+    may_add_nodes: bool = True  # with a table, what such a node reads is quantized already
     _uncancelled: dict[str, Array] = field(default_factory=dict, init=False)
 
     def has_bias(self, layer: Weighted) -> bool:

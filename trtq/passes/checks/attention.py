@@ -20,7 +20,6 @@ from trtq.plan.attention import KERNELS, attention_blocks
 from trtq.targets.formats import FP8
 from trtq.targets.target import Target
 
-_LARGEST_FP8_HEAD = max(KERNELS[FP8].head_sizes)
 _FEWEST_FP8_KEYS = KERNELS[FP8].fewest_keys
 _PARTS = ("Q", "K", "the probabilities", "V")
 _APART = "so TensorRT runs the two products apart and writes the scores to memory"
@@ -37,7 +36,7 @@ def attention_problems(graph: Graph, target: Target) -> Iterator[tuple[str, Prob
             remedy = "Take them off, or write it as MatMuls with a pair after the Softmax too."
             yield label_of(node), warning("attention-operator", problem, remedy)
     for scores, mix in _products(graph):
-        for found in _block_problems(scores, mix):
+        for found in _block_problems(scores, mix, target):
             yield label_of(scores), found
 
 
@@ -71,7 +70,7 @@ def _is_guarded(probabilities: gs.Tensor) -> bool:
     return _is_nan_guard(node)
 
 
-def _block_problems(scores: gs.Node, mix: gs.Node) -> Iterator[Problem]:
+def _block_problems(scores: gs.Node, mix: gs.Node, target: Target) -> Iterator[Problem]:
     operands = [scaled_operand(tensor) for tensor in (*scores.inputs, *mix.inputs)]
     if any(each.is_weight for each in operands if each is not None):
         return
@@ -94,17 +93,18 @@ def _block_problems(scores: gs.Node, mix: gs.Node) -> Iterator[Problem]:
         problem = f"its INT8 attention block has no pair on its result, {_APART}"
         yield warning("attention-partial", problem, "Put a pair there, or none in the block.")
     elif formats == ["FP8"]:
-        yield from _fp8_size_problems(scores)
+        yield from _fp8_size_problems(scores, target.fp8_head_sizes)
 
 
-def _fp8_size_problems(scores: gs.Node) -> Iterator[Problem]:
+def _fp8_size_problems(scores: gs.Node, heads: range) -> Iterator[Problem]:
     """A dynamic number of keys is judged by the profile's minimum, which a model does not hold."""
     shape = tuple(scores.inputs[1].shape or ())
     if len(shape) < 2:
         return
     head, keys = shape[-2:]
-    if isinstance(head, int) and head > _LARGEST_FP8_HEAD:
-        problem = f"its FP8 attention has heads of {head}, above {_LARGEST_FP8_HEAD}, {_APART}"
+    if isinstance(head, int) and head not in heads:
+        fused = f"{heads[0]} to {heads[-1]} in steps of {heads.step}"
+        problem = f"its FP8 attention has heads of {head}, not {fused}, {_APART}"
         yield warning("attention-size", problem, _TAKE_OFF)
     elif isinstance(keys, int) and keys < _FEWEST_FP8_KEYS:
         problem = f"its FP8 attention has {keys} keys, under {_FEWEST_FP8_KEYS}, {_APART}"

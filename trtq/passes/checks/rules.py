@@ -29,7 +29,7 @@ from trtq.graph.types import infer_types
 from trtq.passes.checks.attention import attention_problems
 from trtq.passes.checks.blocks import block_problems, dynamic_block_problems, is_integer_weight
 from trtq.passes.checks.dialects import FP4_CODES, standardize_fp8, type_fp4_codes
-from trtq.passes.checks.fp8 import fp8_code_problems
+from trtq.passes.checks.fp8 import fp8_code_problems, mix_problems
 from trtq.passes.checks.layers import layer_problems
 from trtq.passes.checks.operands import is_known_weight
 from trtq.passes.checks.parser import label_of
@@ -50,7 +50,7 @@ _LOWEST_OPSETS = {each.dtype: each.lowest_opset for each in (FP8, INT4)}
 def check_quantization(graph: Graph, target: Target) -> list[Finding]:
     """`graph` is left as it is."""
     findings = list(_duplicate_names(graph))
-    graphs = [graph.clone()]
+    graphs, dequantizers = [graph.clone()], []
     while graphs:
         current = graphs.pop()
         lift_branches(current)  # a layer in a branch may read a DQ that stands before the If
@@ -63,9 +63,12 @@ def check_quantization(graph: Graph, target: Target) -> list[Finding]:
             findings += [_finding(label_of(node), each) for each in problems]
         findings += [_finding(*each) for each in attention_problems(current, target)]
         findings += _codes_shared_by_branches(current)
+        dequantizers += [Quantizer(node) for node in current.nodes if is_dq(node)]
         for body in body_graphs(current):
             infer_types(body)  # codes with no zero point have no other type
             graphs.append(body)
+    if all(each.rule != "mixed-formats" for each in findings):  # whose repair may end the mix
+        findings += [_finding(*each) for each in mix_problems(dequantizers, target)]
     return findings
 
 
@@ -186,7 +189,7 @@ def _same(first: Quantizer, second: Quantizer) -> bool:
 
 def _scale_problems(each: Quantizer, opset: int, target: Target) -> Iterator[Problem]:
     dtype, scale = each.node.inputs[1].dtype, np.asarray(each.scale, np.float64)
-    if each.is_blocked and target.releases.first is None:  # TensorRT-RTX takes any sign, and 0
+    if each.is_blocked and target.takes_negative_block_scales:  # and 0
         scale = np.abs(scale[scale != 0])
     if not (scale > 0).all():
         cause = ", perhaps by underflow in FP16" if dtype == np.float16 and 0 in scale else ""
