@@ -7,13 +7,14 @@ import reprlib
 from dataclasses import dataclass, replace
 
 from trtq.errors import InputError
-from trtq.targets import imports
+from trtq.targets import dla, imports
 from trtq.targets.faults import Fault
-from trtq.targets.format_support import SUPPORT
+from trtq.targets.format_support import FIRST_BLACKWELL, SUPPORT, Capability
 from trtq.targets.releases import NEWEST_KNOWN, NEWEST_KNOWN_RTX, OLDEST, Release, Span, spelled
 
 _VERSION = re.compile(r"(?:trt)?([0-9]{1,2})(?:\.([0-9]{1,2})(?:\.\w+)*)?")
 _FIRST_STRONGLY_TYPED = (10, 0)
+_READING_TABLES = Span(OLDEST, (10, 99))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +39,14 @@ class Target:
     has_int8_convtranspose: bool
     pads_int8_groups: bool  # to four channels, with a constant the size of the activation
     fuses_int8_attention: bool
+    fp8_head_sizes: range  # of the attention that it fuses
+    mixes_fp8_with_int8: bool  # in one network
+    takes_negative_block_scales: bool
     needs_zero_point: bool
     needs_axis: bool  # it takes an omitted axis for 0, where ONNX means 1
     is_newer_than_known: bool  # so it may take more than is on record
+    on_dla: bool = False
+    by_table: bool = False  # INT8 is a float model and a calibration table, and not Q/DQ
 
     def parses_opset(self, opset: int) -> bool:
         return self.highest_opset is None or opset <= self.highest_opset
@@ -51,6 +57,42 @@ class Target:
             self,
             takes_quantized_constants=self.takes_quantized_constants and not qdq_weights,
             takes_fp16_scales=self.takes_fp16_scales and not fp32_scales,
+        )
+
+    def on_card(self, capability: Capability | None) -> Target:
+        """The same target, for the GPU that builds, if there is one."""
+        is_blackwell = capability is not None and capability >= FIRST_BLACKWELL
+        return replace(self, mixes_fp8_with_int8=True) if is_blackwell else self
+
+    def for_dla(self) -> Target:
+        if self.releases.overlaps(dla.WEAKLY_TYPED):
+            return replace(self, on_dla=True, fp16_by_types=False)
+        if self.releases.overlaps(dla.STRONGLY_TYPED):
+            return replace(self, on_dla=True)
+        raise InputError(
+            f"{self.title} has no DLA, which takes {dla.WEAKLY_TYPED}, or 11.4.1 and later. Give "
+            "such a --target."
+        )
+
+    def for_table(self) -> Target:
+        if self.on_dla and not self.releases.overlaps(dla.WEAKLY_TYPED):
+            raise InputError(
+                f"on DLA, {self.title} reads no table and takes INT8 only from Q/DQ, and no "
+                "source says where it needs those. Build with --fp16, or use TensorRT 10.7 or "
+                "earlier for INT8."
+            )
+        if not self.releases.overlaps(_READING_TABLES):
+            raise InputError(
+                f"{self.title} reads no calibration table. Drop --as-table to get Q/DQ, or give a "
+                "--target from 8.5 to 10.x."
+            )
+        return replace(
+            self,
+            by_table=True,
+            fp16_by_types=False,
+            takes_quantized_constants=False,
+            scales_convtranspose_by_channel=True,
+            fuses_int8_attention=False,
         )
 
     def in_usual_form(self) -> Target:
@@ -78,6 +120,9 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
         has_int8_convtranspose=not is_rtx,
         pads_int8_groups=is_rtx,
         fuses_int8_attention=since_10,
+        fp8_head_sizes=range(1, 257) if is_rtx else range(32, 257, 16),
+        mixes_fp8_with_int8=is_rtx,
+        takes_negative_block_scales=is_rtx,
         needs_zero_point=not since_10,
         needs_axis=not since_10,
         is_newer_than_known=is_newer_than_known,
@@ -87,8 +132,11 @@ def _target(name: str, title: str, releases: Span, *, is_newer_than_known: bool 
 TRT8 = _target("trt8", "TensorRT 8", Span(OLDEST, (8, 6)))
 TRT10 = _target("trt10", "TensorRT 10", Span(_FIRST_STRONGLY_TYPED))
 RTX = _target("rtx", "TensorRT-RTX", Span(None, rtx=True))
+BLACKWELL = replace(
+    _target("blackwell", "TensorRT on Blackwell", Span((10, 8))), mixes_fp8_with_int8=True
+)
 DEFAULT_TARGET = TRT10
-_NAMED = {target.name: target for target in (TRT8, TRT10, RTX)}
+_NAMED = {target.name: target for target in (TRT8, TRT10, RTX, BLACKWELL)}
 
 
 def find_target(name: str | None) -> Target:
