@@ -104,6 +104,6 @@ def test_everything_public_is_documented():
     ] == []
 
 
-def test_only_the_evaluator_and_compare_open_a_judge():
+def test_only_the_evaluator_opens_a_judge():
     users = {path.name for path in ROOT.rglob("*.py") if " Judge(" in path.read_text()}
-    assert users == {"evaluator.py", "compare.py"}
+    assert users == {"evaluator.py"}

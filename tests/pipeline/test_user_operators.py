@@ -120,10 +120,10 @@ def write_helper(path, gain):
 @pytest.mark.parametrize(
     ("helper", "above", "inside"),
     [
-        ("kernels.py", "import kernels", "pass"),
-        ("kernels.py", "", "import kernels"),
-        ("lib/kernels.py", "from lib import kernels", "pass"),
-        ("lib/kernels.py", "import sys; sys.path.append('lib'); import kernels", "pass"),
+        ("my_kernels.py", "import my_kernels", "pass"),
+        ("my_kernels.py", "", "import my_kernels"),
+        ("lib/my_kernels.py", "from lib import my_kernels", "pass"),
+        ("lib/my_kernels.py", "import sys; sys.path.append('lib'); import my_kernels", "pass"),
     ],
 )
 def test_an_edited_helper_counts_in_the_same_process(helper, above, inside):
@@ -132,23 +132,23 @@ def test_an_edited_helper_counts_in_the_same_process(helper, above, inside):
         return quantize(custom_ops="ops.py")
 
     with_a_plugin()
-    script = f"{above}\ndef Gain(x, factor):\n    {inside}\n    return kernels.scale(x)\n"
+    script = f"{above}\ndef Gain(x, factor):\n    {inside}\n    return my_kernels.scale(x)\n"
     Path("ops.py").write_text(script)
     first, again, changed = with_gain(1), with_gain(1), with_gain(9)
     assert again.warnings == () and again.calibration.cache_entry == first.calibration.cache_entry
     assert max(x.clip for x in changed.ranges) > 3 * max(x.clip for x in first.ranges)
-    assert "kernels" not in sys.modules and "lib" not in sys.path
+    assert "my_kernels" not in sys.modules and "lib" not in sys.path
 
 
 def test_if_stale_follows_a_helper_of_the_metric():
     def build(gain):
-        write_helper(Path("kernels.py"), gain)
+        write_helper(Path("my_kernels.py"), gain)
         flags = {"calib": "calib.npz", "metric": "metric.py", "max_drop": 0.1, "if_stale": True}
         return trtq.build("model.onnx", int8=True, **flags)
 
     with_a_plugin("Mul")
     Path("metric.py").write_text(
-        "import kernels\ndef evaluate(run):\n    return kernels.scale(1)\n"
+        "import my_kernels\ndef evaluate(run):\n    return my_kernels.scale(1)\n"
     )
     assert build(1).accuracy.metric == 1 and build(1).up_to_date
     assert build(2).accuracy.metric == 2
@@ -156,10 +156,10 @@ def test_if_stale_follows_a_helper_of_the_metric():
 
 def test_an_operator_that_changed_since_the_cache_was_filled_is_refused():
     with_a_plugin()
-    Path("ops.py").write_text("from kernels import scale\nGain = lambda x, factor: scale(x)\n")
-    write_helper(Path("kernels.py"), 1)
+    Path("ops.py").write_text("from my_kernels import scale\nGain = lambda x, factor: scale(x)\n")
+    write_helper(Path("my_kernels.py"), 1)
     quantize(custom_ops="ops.py")
     assert quantize(calib=None, custom_ops="ops.py").warnings == ()
-    write_helper(Path("kernels.py"), 9)
+    write_helper(Path("my_kernels.py"), 9)
     with pytest.raises(trtq.InputError, match="--custom-ops is not the code"):
         quantize(calib=None, custom_ops="ops.py")

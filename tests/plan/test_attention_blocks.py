@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtq
+from tests.encoders import TOKENS, attention
 from tests.nets import Net, Result, quantize, worst_sqnr
 
 PRODUCTS = {"scores", "mix"}
@@ -38,7 +39,16 @@ def test_a_block_that_fuses_and_costs_little_is_int8():
     assert int8_products() == PRODUCTS and report.warnings == ()
     assert report.engine.int8_mac_share == 1
     assert report.accuracy.sqnr_db == pytest.approx(worst_sqnr(), abs=1)
-    assert quantize(exclude="scores").accuracy.sqnr_db - report.accuracy.sqnr_db <= 1
+    assert report.accuracy.sqnr_db >= 32
+
+
+def test_a_block_is_int8_at_any_cost_if_the_result_stays_accurate():
+    net = Net(runs=32, spread=1)
+    x = net.input("x", (1, TOKENS, 64))
+    net.save(net.op("Add", attention(net, x, 64), x))
+    fused = quantize().accuracy.sqnr_db
+    assert int8_products() == PRODUCTS
+    assert 35 < fused < quantize(exclude="scores").accuracy.sqnr_db - 1
 
 
 @pytest.mark.parametrize("kind", [{"head": 48}, {"tokens": 520}, {"sharpness": 8}])

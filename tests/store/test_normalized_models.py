@@ -23,6 +23,7 @@ EXAMPLES = {
     "optimized_transformer": ["expand_attention", "expand_fused", "expand_transformer"],
     "sequences": ["unroll_sequences"],
     "branches": ["lift_branches"],
+    "guarded_softmax": ["unguard_softmax"],
     "einsum": ["einsum_to_matmul"],
     "doubles": ["narrow_doubles"],
     "nameless_halves": ["fold_constants", "inline_functions", "name_nodes", "widen_floats"],

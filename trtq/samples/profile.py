@@ -61,20 +61,18 @@ def _usual_run(samples: Samples) -> tuple[Shape, ...]:
 
 def _runs_of_the_commonest_branch(samples: Samples) -> Counter[tuple[Shape, ...]]:
     """A merged decoder's first steps all have one shape, and each later step has its own. A switch
-    among the inputs tells them apart, or a cache that is empty."""
+    among the inputs tells them apart."""
     switches = [
         spec.name
         for spec in samples.inputs
         if spec.dtype == bool and all(math.prod(each) == 1 for each in samples.shapes[spec.name])
     ]
+    if not switches:
+        return samples.run_shapes
     kinds: dict[tuple[bool, ...], Counter[tuple[Shape, ...]]] = defaultdict(Counter)
-    if switches:
-        for feed in samples:
-            shapes = tuple(feed[name].shape for name in samples.shapes)
-            kinds[tuple(feed[name].item() for name in switches)][shapes] += 1
-    else:
-        for shapes, count in samples.run_shapes.items():
-            kinds[tuple(map(all, shapes))][shapes] += count
+    for feed in samples:
+        shapes = tuple(feed[name].shape for name in samples.shapes)
+        kinds[tuple(feed[name].item() for name in switches)][shapes] += 1
     return kinds[max(kinds, key=lambda kind: (kinds[kind].total(), kind))]
 
 

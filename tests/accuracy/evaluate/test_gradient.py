@@ -83,7 +83,9 @@ def prepared(make, monkeypatch):
     edges = [Edge("entry", 0, "x")]
     readout = as_it_is(graph, feed)
     backward = gradient._Backward(graph.clone(), survey(graph, feed), readout, edges, True)
-    slopes = backward.read(Session(backward.graph)(feed | {"seed": np.array(0)})).slopes["x"]
+    slopes = backward.read(Session(backward.graph)(feed | backward.own_feed(0, Counted()))).slopes[
+        "x"
+    ]
     session = Session(graph)
     return net, slopes, lambda x: (session({"x": x})[output].astype(float) * direction).sum()
 

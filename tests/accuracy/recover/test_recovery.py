@@ -225,7 +225,9 @@ def test_a_deep_model_needs_few_trials(misled):
     assert len(trials) <= (13 if misled else 4)
 
 
-FOR_INT8 = [each for each in TECHNIQUES if each.name != "range_search"]
+FOR_INT8 = [
+    each for each in TECHNIQUES if each.name not in ("range_search", "token_scales", "rotation")
+]
 
 
 @pytest.mark.parametrize("technique", FOR_INT8, ids=lambda technique: technique.name)
@@ -255,8 +257,8 @@ def test_the_guard_moves_the_layers_of_the_output_that_misses_the_floor():
     for index in range(5):
         x = net.linear(x, name=f"deep{index}")
     net.save(*many, x)
-    report = quantize(min_sqnr=quantize().accuracy.sqnr_low_db + 0.5)
+    report = quantize(min_sqnr=quantize().accuracy.sqnr_low_db + 0.5, static_scales=True)
     moved = [layer.name for layer in report.layers if layer.spared]
     assert moved and all(name.startswith("deep") for name in moved)
     noises = [layer.sqnr_db for layer in report.layers]
-    assert noises == [layer.sqnr_db for layer in quantize().layers]
+    assert noises == [layer.sqnr_db for layer in quantize(static_scales=True).layers]

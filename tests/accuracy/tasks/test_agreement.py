@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from trtq.accuracy.tasks.agreement import Mask
 
 import trtq
 from tests.nets import TOKENS, Net, Result, quantize, run, small_cnn

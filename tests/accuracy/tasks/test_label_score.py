@@ -35,7 +35,7 @@ def test_top1_is_of_every_sample_and_has_its_sampling_error():
 
 def test_the_guard_holds_the_labelled_score():
     classifier(closeness=100)
-    with pytest.raises(trtq.CheckError, match="the metric falls from 0.75"):
+    with pytest.raises(trtq.CheckError, match=r"the metric falls from 0\.75"):
         quantize(labels="labels.txt", include="head", min_sqnr=0, max_drop=0.02)
     accuracy = quantize(labels="labels.txt", min_sqnr=0, max_drop=0.02).accuracy
     assert accuracy.metric == accuracy.task.quantized >= 0.73 and Result().int8 == []

@@ -160,7 +160,9 @@ def test_attention_builds_and_its_products_are_counted(kind):
         parts = (net.linear(x) for _ in range(3))
         y = net.op("Attention", *parts, mask, q_num_heads=2, kv_num_heads=2, is_causal=1)
     save(net, net.linear(y), opset=23)
-    report = trtq.build("model.onnx", int8=True, calib="calib.npz", save_onnx="int8.onnx")
+    report = trtq.build(
+        "model.onnx", int8=True, calib="calib.npz", save_onnx="int8.onnx", remainder="fp32"
+    )
     weighted, products = 4 * 12 * 32 * 32, 2 * 12 * 12 * 32
     assert report.engine.int8_mac_share == pytest.approx(weighted / (weighted + products))
     assert len(Result().int8) == 4

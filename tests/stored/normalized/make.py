@@ -191,6 +191,14 @@ def clamped(net):
     return net.model(net.op("MatMul", x, net.weight_pair(net.weight(WIDTH, WIDTH, axis=1), 1)))
 
 
+def guarded_softmax(net):
+    x, mask = net.input("x", HEADS), np.where(np.tri(6, k=-1), 0, -np.inf)
+    scores = net.op("MatMul", dense(net, x), net.op("Transpose", x, perm=[0, 1, 3, 2]))
+    chances = net.op("Softmax", net.op("Add", scores, mask))
+    chances = net.op("Where", net.op("IsNaN", chances), 0.0, chances)
+    return net.model(dense(net, net.op("MatMul", chances, x)))
+
+
 def frozen(net):
     net.input("gain", (1,), np.ones(1, np.float32))
     return net.model(dense(net, net.op("Mul", tokens(net), "gain")))

@@ -6,8 +6,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from trtq.accuracy.guard.guard import Guard, Measured
-from trtq.accuracy.guard.search import GOOD_ENOUGH_DB
+from trtq.accuracy.guard.guard import NOISE_DB, Guard, Measured
 from trtq.graph.ir import Graph
 from trtq.plan.attention import Block
 from trtq.plan.layer_formats import quantized_decision
@@ -18,6 +17,7 @@ from trtq.targets.formats import FP8, INT8, STATIC
 
 # FP8 has the same relative error on every tensor, so a block's four pairs always cost their share.
 _MOST_LOSS_DB = {INT8: 1.0, FP8: 2.0}
+_ACCURATE_DB = 32.0  # a result that keeps this may lose more: fresh data still gets about 30
 _PLANNED = 0.8  # of that loss, by the predictions, which leaves room for their error
 # At this many times the loss, half of the blocks would still lose too much. Predictions miss that
 # many small probabilities all round to zero.
@@ -39,7 +39,7 @@ def with_fused_attention(
         if accuracy is not None:
             fused = Measured(plan, accuracy)
             loss = start.sqnr_db - fused.sqnr_db
-            if loss <= _MOST_LOSS_DB[plan.format] or fused.sqnr_db >= GOOD_ENOUGH_DB:
+            if loss <= _MOST_LOSS_DB[plan.format] or fused.sqnr_db >= _ACCURATE_DB:
                 return fused
             if loss > _HOPELESS * _MOST_LOSS_DB[plan.format]:
                 break
@@ -50,7 +50,7 @@ def with_fused_attention(
 def _affordable(plan: Plan, blocks: Collection[Block], other_noise: float) -> list[Block]:
     noise = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers) + other_noise
     growth = 10 ** (_PLANNED * _MOST_LOSS_DB[plan.format] / 10)
-    room = max(growth * noise, 10 ** (-GOOD_ENOUGH_DB / 10)) - noise
+    room = max(growth * noise, 10 ** (-(_ACCURATE_DB + NOISE_DB) / 10)) - noise
     costs = {block: _noise_of_fusing(plan, block) for block in blocks if _is_open(plan, block)}
     chosen = []
     for block in sorted(costs, key=costs.__getitem__):

@@ -23,7 +23,7 @@ from trtq.accuracy.evaluate.goals import (
 from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import SparingCosts
-from trtq.accuracy.guard.steps import Step, label_for, steps_for, taking
+from trtq.accuracy.guard.steps import Remedy, label_for, steps_for, taking
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
 from trtq.plan.moves import to_float
@@ -197,7 +197,7 @@ class Guard:
                 return NOISE_DB
             return max(goal - each.low_db, self._metric_shortfall_db(each))
 
-        def moving(steps: list[Step]) -> Measured:
+        def moving(steps: list[Remedy]) -> Measured:
             plan = taking(self._graph, start.plan, steps, "moved by the accuracy guard")
             trial = self.measure(plan, label_for(steps, order))
             return self._scored(trial) if trial.low_db >= self._floor else trial

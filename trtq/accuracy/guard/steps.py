@@ -17,7 +17,7 @@ from trtq.targets.formats import INT8, QuantSpec
 _WORTHWHILE = 0.9  # of the layers' noise as it is
 
 
-class Step(NamedTuple):
+class Remedy(NamedTuple):
     """`layers` get inputs scaled as `spec`, or with none go to float. That removes `noise`."""
 
     layers: tuple[str, ...]
@@ -25,14 +25,14 @@ class Step(NamedTuple):
     noise: float
 
 
-def steps_for(graph: Graph, plan: Plan, costs: SparingCosts) -> list[Step]:
+def steps_for(graph: Graph, plan: Plan, costs: SparingCosts) -> list[Remedy]:
     climbs = sorted(_climbs(graph, plan), key=lambda step: -step.noise / _cost(step, costs))
     climbed = taking(graph, plan, climbs, "")
     floats = search.ranked(climbed, costs)
-    return [*climbs, *(Step((n,), None, climbed.layers[n].noise or 0.0) for n in floats)]
+    return [*climbs, *(Remedy((n,), None, climbed.layers[n].noise or 0.0) for n in floats)]
 
 
-def taking(graph: Graph, plan: Plan, steps: Iterable[Step], reason: str) -> Plan:
+def taking(graph: Graph, plan: Plan, steps: Iterable[Remedy], reason: str) -> Plan:
     """`reason` is for the layers that go to float."""
     specs = {name: step.spec for step in steps for name in step.layers}
     plan = plan.with_layers({n: with_input(plan.layers[n], x) for n, x in specs.items() if x})
@@ -40,14 +40,14 @@ def taking(graph: Graph, plan: Plan, steps: Iterable[Step], reason: str) -> Plan
     return to_float(graph, plan, dict.fromkeys(floats, reason), spared=True)
 
 
-def label_for(steps: Sequence[Step], order: Sequence[Step]) -> str:
+def label_for(steps: Sequence[Remedy], order: Sequence[Remedy]) -> str:
     floats, all_floats = (sum(step.spec is None for step in each) for each in (steps, order))
     if not floats:
         return f"Trying {len(steps)} more inputs scaled by token"
     return f"Trying {floats} of {all_floats} more layers in float"
 
 
-def _climbs(graph: Graph, plan: Plan) -> Iterable[Step]:
+def _climbs(graph: Graph, plan: Plan) -> Iterable[Remedy]:
     """Layers that read one tensor climb together, since they share what that adds."""
     nodes, fused = graph.by_name(), fused_projections(graph, plan)
     readers: dict[str, list[str]] = {}
@@ -61,9 +61,9 @@ def _climbs(graph: Graph, plan: Plan) -> Iterable[Step]:
         # The guard may have weighed `noise` anew, so the predictions count as ratios.
         then = sum((each.noise or 0.0) * each.noise_ratio(spec) for each in decisions)
         if spec.per_token and then < _WORTHWHILE * now:
-            yield Step(tuple(names), spec, now - then)
+            yield Remedy(tuple(names), spec, now - then)
 
 
-def _cost(step: Step, costs: SparingCosts) -> float:
+def _cost(step: Remedy, costs: SparingCosts) -> float:
     """A new kernel reads and writes the input once more."""
     return next(iter(costs.tensors.get(step.layers[0], {}).values()), 0.0) + 1e-9

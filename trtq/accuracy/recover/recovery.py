@@ -25,7 +25,7 @@ from trtq.accuracy.recover.rounding import WeightRounding
 from trtq.accuracy.recover.shifting import Shifting
 from trtq.accuracy.recover.smoothing import Smoothing
 from trtq.accuracy.recover.technique import Evidence, Recovered, Technique
-from trtq.accuracy.recover.token_scales import TokenScales
+from trtq.accuracy.recover.token_scales import Rotation, TokenScales
 from trtq.errors import InputError
 from trtq.graph.branches import weights_shared_by_branches
 from trtq.graph.ir import Graph
@@ -48,6 +48,7 @@ TECHNIQUES: tuple[Technique, ...] = (
     Shifting(),
     Smoothing(),
     TokenScales(),
+    Rotation(),
     RangeSearch(),
     WeightRounding(),
     BiasCorrection(),
@@ -102,7 +103,7 @@ def recover(
     free = [edge for edge in edges if edge.node not in locked and edge.node in formats.weights]
     readers, shared = _readers(graph, free, axes), weights_shared_by_branches(graph)
     layers = [x for each in readers.values() for x in each if x.weight.name not in shared]
-    if settings.static_scales or settings.main_format is not INT8:
+    if settings.static_scales or settings.format != INT8.name:
         techniques = [each for each in techniques if not isinstance(each, TokenScales)]
     needs = [each.needs(layers, formats.weights) for each in techniques]
     with InputRows([rows for each in needs for rows in each.rows], len(runs)) as rows:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -36,7 +37,7 @@ from trtq.plan.precision import SAFE_PEAK
 from trtq.plan.token_scales import Balance, why_not_per_token
 from trtq.plan.value_columns import ValueColumns, value_columns
 from trtq.system.threads import each_layer
-from trtq.targets.formats import INT8, PER_TOKEN, ROTATED, STATIC, QuantSpec
+from trtq.targets.formats import INT8, PER_TOKEN, ROTATED, QuantSpec
 
 _GOOD_ENOUGH = 10**-3.5  # of the whole model's noise: 35 dB needs nothing computed at run time
 _WORTHWHILE = 0.85  # of a tensor's and its weights' noise with the cheaper scaling
@@ -50,63 +51,74 @@ _LONGEST_NORM = 4  # nodes from its reduction to its result
 class TokenScales(Technique):
     name = "token_scales"
     summary = "layers scaled by token"
+    spec: ClassVar[QuantSpec] = PER_TOKEN
 
     def needs(self, layers: Sequence[Weighted], specs: Mapping[str, QuantSpec]) -> Needs:
         able = (x for x in layers if specs[x.node.name].format is INT8 and _reads_tokens(x))
         return Needs(tokens={layer.data.name for layer in able})
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
-        readers: dict[str, list[Weighted]] = {}
-        for layer, tensor in recovered.scaled_layers(evidence):
-            if tensor in evidence.probe.tokens and not why_not_per_token(layer.node, PER_TOKEN):
-                readers.setdefault(tensor, []).append(layer)
+        readers: dict[str, list[str]] = {}
+        for tensor in evidence.probe.tokens:
+            for layer in evidence.readers[tensor]:
+                if not why_not_per_token(layer.node, self.spec):
+                    readers.setdefault(tensor, []).append(layer.node.name)
         whole, tensors = sum(recovered.noises(evidence)), evidence.graph.all_tensors()
-        projections = {block.projection: block for block in attention_blocks(evidence.graph)}
+        is_needed = bool(recovered.inputs) or whole > _GOOD_ENOUGH
+        blocks = {block.projection: block for block in attention_blocks(evidence.graph)}
 
-        def fit_tensor(name: str) -> dict[QuantSpec, _Fit]:
-            layers, block = readers[name], projections.get(readers[name][0].node.name)
-            fits = {PER_TOKEN: _Fit(evidence, recovered, name, layers, is_rotated=False)}
-            if not why_not_per_token(layers[0].node, ROTATED):
-                fold = value_columns(evidence.graph, block, evidence.shapes) if block else None
-                fold = fold if fold and fold.layer not in evidence.locked else None
-                fits[ROTATED] = _Fit(evidence, recovered, name, layers, is_rotated=True, fold=fold)
-            return {spec: fit for spec, fit in fits.items() if fit.is_usable}
+        def fit_tensor(name: str) -> _Fit:
+            block = blocks.get(readers[name][0]) if self.spec.rotated else None
+            fold = value_columns(evidence.graph, block, evidence.shapes) if block else None
+            fold = fold if fold and fold.layer not in evidence.locked else None
+            return _Fit(evidence, recovered, name, readers[name], self.spec, fold)
 
-        for name, fits in zip(readers, each_layer(fit_tensor, readers), strict=True):
-            names = [layer.node.name for layer in readers[name]]
-            best = STATIC
-            least = recovered.curves[name].min() + sum(recovered.weight_noise[n] for n in names)
-            for spec, fit in fits.items():
-                for each in names:
-                    self._add(recovered, each, spec, fit)
-                if names[0] in projections:  # after float attention, whose heads a kernel joins
-                    is_better = fit.total < least
-                else:
-                    is_better = fit.total < min(_WORTHWHILE * least, least - _LEAST_SHARE * whole)
-                    is_better &= _is_free(tensors[name], spec)
-                if is_better and whole > _GOOD_ENOUGH:
-                    best, least = spec, fit.total
-            recovered.inputs |= dict.fromkeys(names if best.per_token else (), best)
+        for (name, layers), fit in zip(
+            readers.items(), each_layer(fit_tensor, readers), strict=True
+        ):
+            if not fit.is_usable:
+                continue
+            before = _noise_so_far(recovered, name, layers)
+            if layers[0] in blocks:  # a kernel joins the heads of float attention anyway
+                is_better = fit.total < before
+            else:
+                is_better = fit.total < min(_WORTHWHILE * before, before - _LEAST_SHARE * whole)
+                is_better &= _is_free(tensors[name], self.spec)
+            for each in layers:
+                self._add(recovered, each, fit)
+            if is_better and is_needed:
+                recovered.inputs |= dict.fromkeys(layers, self.spec)
 
-    def _add(self, recovered: Recovered, layer: str, spec: QuantSpec, fit: _Fit) -> None:
+    def _add(self, recovered: Recovered, layer: str, fit: _Fit) -> None:
         edits = fit.balance.edits(layer)
-        recovered.adjustments.append(Adjustment(self.name, edits, layer, activations=spec))
-        recovered.balances[layer, spec] = fit.balance
-        recovered.token_noise[layer, spec] = fit.noise[layer]
+        recovered.adjustments.append(Adjustment(self.name, edits, layer, activations=self.spec))
+        recovered.balances[layer, self.spec] = fit.balance
+        recovered.token_noise[layer, self.spec] = fit.noise[layer]
+
+
+class Rotation(TokenScales):
+    name = "rotation"
+    summary = "layers scaled by token and rotated"
+    spec = ROTATED
+
+
+def _noise_so_far(recovered: Recovered, tensor: str, layers: Sequence[str]) -> float:
+    if spec := recovered.inputs.get(layers[0]):
+        return sum(sum(recovered.token_noise[name, spec]) for name in layers)
+    return float(recovered.curves[tensor].min() + sum(recovered.weight_noise[n] for n in layers))
 
 
 class _Fit:
-    """Of the tensor `name`, for `layers` that have smoothing's gains in their weights."""
+    """Of the tensor `name`, for the `layers` that read it."""
 
     def __init__(
         self,
         evidence: Evidence,
         recovered: Recovered,
         name: str,
-        layers: Sequence[Weighted],
-        *,
-        is_rotated: bool,
-        fold: ValueColumns | None = None,
+        layers: Sequence[str],
+        spec: QuantSpec,
+        fold: ValueColumns | None,
     ) -> None:
         self._evidence, self._source = evidence, evidence.activations[name]
         self._rows = evidence.probe.tokens[name]
@@ -118,13 +130,13 @@ class _Fit:
         self.balance = Balance(
             shortened(self._source.mean * smoothing, _EXACT_BITS),
             shortened(gains / smoothing, _EXACT_BITS),
-            is_rotated,
+            spec.rotated,
             fold,
         )
         self._gains = self.balance.gains * smoothing
         self._unsmoothed = replace(self.balance, gains=self._gains)
         own, nodes = self._noise_of_the_tensor(), evidence.graph.by_name()
-        shares = {x.node.name: evidence.shares[x.node.name][name] for x in layers}
+        shares = {layer: evidence.shares[layer][name] for layer in layers}
         self.noise = {
             each: TokenNoise(own * share, self._noise_of_the_weight(Weighted(nodes[each], 1)))
             for each, share in shares.items()

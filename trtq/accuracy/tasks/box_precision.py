@@ -21,7 +21,7 @@ _GROUPS = 10  # of images, for the sampling error
 _MOST_DETECTIONS = 100  # of one class in one image, as COCO has it
 
 
-class _Found(NamedTuple):
+class _Detected(NamedTuple):
     image_id: int
     detections: Candidates
 
@@ -42,7 +42,7 @@ class BoxPrecision(LabelScorer):
         self._labels, self._samples, self._detect = labels, samples, detect
         self._numberings = _numberings(labels.dataset["categories"], class_names)
 
-    def answers(self, run: int, feed: Feed, outputs: Feed) -> list[_Found]:
+    def answers(self, run: int, feed: Feed, outputs: Feed) -> list[_Detected]:
         ids, placements = self._labels.image_ids_in(run), self._samples.placements_in(run)
         found = []
         for image_id, placement, each in zip(
@@ -55,10 +55,10 @@ class BoxPrecision(LabelScorer):
                     "--labels with a COCO file needs the image files as samples, since its boxes "
                     "are in their pixels. Give the folder of images."
                 )
-            found.append(_Found(image_id, each._replace(boxes=_unplaced(each.boxes, placement))))
+            found.append(_Detected(image_id, each._replace(boxes=_unplaced(each.boxes, placement))))
         return found
 
-    def estimate(self, answers: Sequence[_Found]) -> Estimate:
+    def estimate(self, answers: Sequence[_Detected]) -> Estimate:
         """Of the ways to number the classes, the float model's best is kept."""
         by_image = {each.image_id: each for each in answers}
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress
@@ -70,7 +70,7 @@ class BoxPrecision(LabelScorer):
             without_each = [_mean_precision(matched, set(group)) for group in groups]
             return Estimate(_mean_precision(matched), np.array(without_each), len(images))
 
-    def _matched(self, found: Mapping[int, _Found], numbering: Mapping[int, int]) -> Any:
+    def _matched(self, found: Mapping[int, _Detected], numbering: Mapping[int, int]) -> Any:
         from pycocotools.cocoeval import COCOeval
 
         truths = [each for each in self._labels.dataset["annotations"] if each["image_id"] in found]
