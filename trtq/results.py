@@ -148,11 +148,19 @@ class Range:
 
 @dataclass(frozen=True, kw_only=True)
 class Fallback:
-    """What `build` changed because TensorRT refused the usual model."""
+    """What `build` changed because TensorRT refused the usual model, or ran layers of it in
+    float."""
 
     qdq_weights: bool = False
     fp32_scales: bool = False
     float_nodes: tuple[str, ...] = ()
+    overruled: bool = False  # the usual model builds, with layers in float that it quantizes
+
+    @property
+    def cause(self) -> str:
+        if self.overruled:
+            return "runs quantized layers of the usual model in float"
+        return "refused the usual model"
 
     def __str__(self) -> str:
         changes = []
@@ -251,10 +259,10 @@ class Outcome(str, enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
-    """The layers of one kind that a candidate has in another precision than the default plan."""
+    """The layers of one kind that a candidate has in another form than the default plan."""
 
-    kind: str  # `attention`, `depthwise`, `stem` or `ConvTranspose`
-    precision: str  # `float`, or a format
+    kind: str  # `attention`, `depthwise`, `stem`, `ConvTranspose`, `scales` or `rotations`
+    precision: str  # `float`, or a format; for the last two kinds `static` or `per_token`
     layers: tuple[str, ...]
 
 

@@ -11,9 +11,12 @@ import pytest
 import trtq
 from tests.doubles.clock import quantized_nodes
 from tests.doubles.remote import logged, on
+from tests.encoders import encoder
 from tests.nets import TOKENS, Net, Result, quantize, small_cnn, worst_sqnr
 from tests.plan.test_attention_blocks import PRODUCTS, transformer
 from trtq.engine import compiling
+from trtq.passes.lower import lowering
+from trtq.plan import complete
 from trtq.report.terminal import format_summary
 from trtq.results import Fallback
 from trtq.store.remembered import BuildKey, fallback_path, find_fallback
@@ -173,3 +176,26 @@ def test_a_stored_fallback_opens_and_a_damaged_one_is_passed_over(caplog):
     path.write_text('{"format": 1, "fallback": 7}')
     assert find_fallback([Path("cache")], key) is None
     assert "is not used" in caplog.text
+
+
+def test_a_layer_that_the_compiler_runs_in_float_is_won_back_by_q_and_dq(monkeypatch):
+    encoder("gpt2")
+    monkeypatch.setattr(complete, "packed_projections", lambda graph: set())
+    options = {"static_scales": True, "min_sqnr": 0}
+    report, builds = build("", **options)
+    assert (report.fallback, builds) == (Fallback(qdq_weights=True, overruled=True), 2)
+    assert all(layer.compiled == layer.precision for layer in report.layers)
+    assert "in float, and builds it with Q+DQ weights" in report.warnings[0]
+    assert build("", **options)[1] == 1
+
+
+def test_one_that_nothing_wins_back_goes_to_float_with_its_own_figure(monkeypatch):
+    net = Net(runs=24)
+    net.save(net.conv(net.op("Relu", net.up(net.block(net.input()), name="up"))))
+    monkeypatch.setattr(lowering, "rewrite_upsampling", lambda graph, pairs: pairs)
+    report, builds = build("")
+    assert (report.fallback, builds) == (Fallback(float_nodes=("up",), overruled=True), 2)
+    assert "up" not in Result().int8 and len(report.warnings) == 1
+    assert report.accuracy.sqnr_db == quantize(target="rtx", exclude="up").accuracy.sqnr_db
+    pinned, builds = build("", include="up", cache_dir="other")
+    assert builds == 1 and "otherwise than planned" in pinned.warnings[-1]

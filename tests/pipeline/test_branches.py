@@ -221,3 +221,33 @@ def test_what_cannot_be_frozen(value, complaint):
     two_branches(BOTH)
     with pytest.raises(trtq.InputError, match=complaint):
         quantize(freeze=value)
+
+
+def test_a_merged_decoder_is_planned_for_the_branch_that_runs_most():
+    net = Net(spread=1)
+    x = net.input("x", (1, "tokens", 32), net.normal(1, 1, 32))
+    audio = net.input("audio", (1, 9000, 32), net.normal(1, 1, 32))
+    past = net.input("past", (1, "past", 32), net.normal(1, 1, 32))
+    later, first = net.child(), net.child()
+    step = later.op("Add", later.linear(x, name="decode"), later.op("ReduceSum", past))
+    start = first.op("Add", x, first.op("ReduceMean", first.linear(audio, name="cross"), axes=[1]))
+    sides = {
+        "then_branch": later.graph([info(step, None)], "later"),
+        "else_branch": first.graph([info(start, None)], "first"),
+    }
+    switch = net.input("cached", (1,), np.ones(1, bool))
+    net.save(info(net.op("If", switch, **sides), (1, "tokens", 32)))
+    feeds = [
+        {
+            "x": net.normal(1, 1 if run % 4 else 3, 32),
+            "audio": net.normal(1, 9000, 32),
+            "past": net.normal(1, run % 4 and run, 32),
+            "cached": np.array([run % 4 > 0]),
+        }
+        for run in range(20)
+    ]
+    report = quantize(calib=feeds)
+    layers = {layer.name: layer for layer in report.layers}
+    assert layers["decode"].precision == "int8"
+    assert layers["cross"].macs == 9000 * 32 * 32 // 3
+    assert report.profile["x"].opt == (1, 1, 32) and report.profile["past"].opt[1] > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from trtq.pipeline.job import BuildJob
 from trtq.pipeline.prepare import Prepared
 from trtq.results import Fallback
 from trtq.store.remembered import BuildKey, find_fallback, write_fallback
+from trtq.system.files import write_error
 from trtq.system.progress import log, warn
 
 
@@ -57,10 +59,15 @@ class Attempts:
                 job, usual, fallback, error, lambda each: self.compile(each, precision, engine)
             )
             path = self._remember(fallback)
+        if path is None and fallback == Fallback() and fallbacks.overruled(prepared, compiled):
+            fallback, prepared, compiled = fallbacks.as_the_compiler_runs_it(
+                job, usual, compiled, lambda each: self._compile_over(each, precision, engine)
+            )
+            path = self._remember(fallback) if fallback != Fallback() else None
         if fallback == Fallback():
             return Built(prepared, compiled, None)
         forget = f" To try the usual model again, delete {path}." if path else ""
-        warn(f"{self.backend} refused the usual model, and builds it with {fallback}.{forget}")
+        warn(f"{self.backend} {fallback.cause}, and builds it with {fallback}.{forget}")
         return Built(prepared, compiled, fallback)
 
     @property
@@ -86,6 +93,15 @@ class Attempts:
             scratch=self.scratch,
             engine=engine,
         )
+
+    def _compile_over(self, prepared: Prepared, precision: str, engine: Path) -> Compiled:
+        """`engine` stays as it is if this fails."""
+        compiled = self.compile(prepared, precision, self.scratch / "another.engine")
+        try:
+            shutil.copyfile(self.scratch / "another.engine", engine)
+        except OSError as error:
+            raise write_error(engine, error) from None
+        return compiled
 
     def _require_float_builds(self, failed: Prepared, error: BuildError) -> None:
         log.info("Trying the float model, to tell whether quantization is the cause")

@@ -3,6 +3,9 @@
 The steps are failures that users have reported of mainline TensorRT, with their ways out: weights
 as floats behind Q and DQ; FP32 scales as well; and the layer that the error names, in float. If the
 error is that FP8 and INT8 are mixed, the layers of one of them go to float at once.
+
+A layer that TensorRT accepts and runs in float takes the same steps, since its pairs then cost time
+and accuracy for nothing.
 """
 
 from __future__ import annotations
@@ -14,14 +17,15 @@ from typing import TypeVar
 
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard.hold import hold
-from trtq.errors import BuildError
+from trtq.engine.tensorrt.build.builder import Compiled
+from trtq.errors import BuildError, CheckError
 from trtq.graph.ir import producers
 from trtq.graph.quantizers import is_dq, is_q
 from trtq.pipeline.job import Job
 from trtq.pipeline.prepare import Prepared, lowered, measured
 from trtq.pipeline.variants import with_floats
 from trtq.plan.unmixed import in_the_other_format
-from trtq.results import Fallback
+from trtq.results import FLOAT_PRECISIONS, Fallback
 from trtq.system.progress import log
 
 Built = TypeVar("Built")
@@ -35,7 +39,9 @@ def with_fallback(job: Job, usual: Prepared, fallback: Fallback) -> Prepared:
     target = usual.variant.target.in_form(
         qdq_weights=fallback.qdq_weights, fp32_scales=fallback.fp32_scales
     )
-    variant = replace(_in_float(usual.variant, fallback.float_nodes), target=target)
+    variant = replace(
+        _in_float(usual.variant, fallback.float_nodes, fallback.overruled), target=target
+    )
     subject = f"the model with {fallback}"
     variant = hold(variant, job.evaluator, f"Measuring {subject}")
     prepared = replace(lowered(job, usual.planned, variant), findings=usual.findings)
@@ -82,6 +88,43 @@ def climb(
         floats = (*floats, *named)
 
 
+def overruled(prepared: Prepared, compiled: Compiled) -> list[str]:
+    """The layers of trtq's own choice that run in float. Four-bit weights still save their room."""
+    if prepared.table is not None:
+        return []
+    return [
+        name
+        for name, decision in prepared.plan.choices.layers.items()
+        if decision.activations and compiled.precisions.get(name) in FLOAT_PRECISIONS
+        if not decision.pinned
+    ]
+
+
+def as_the_compiler_runs_it(
+    job: Job, usual: Prepared, first: Compiled, build: Callable[[Prepared], Compiled]
+) -> tuple[Fallback, Prepared, Compiled]:
+    """Q+DQ weights for as many of the `overruled` layers as that wins back, and float for the rest.
+    The result is the last that was built."""
+    last, lost = (Fallback(), usual, first), overruled(usual, first)
+
+    def attempt(fallback: Fallback) -> tuple[Fallback, Prepared, Compiled]:
+        log.info("TensorRT runs %r in float. Trying %s", lost[0], str(fallback))
+        try:
+            prepared = with_fallback(job, usual, fallback)
+            return fallback, prepared, build(prepared)
+        except (BuildError, CheckError) as error:
+            log.debug("%s", error)
+            return last
+
+    base, layers = Fallback(overruled=True), usual.plan.choices.layers
+    products = {name for name in lost if layers[name].weight and "Conv" not in layers[name].op}
+    if products - usual.plan.float_weights:
+        last = attempt(replace(base, qdq_weights=True))
+        if len(still_lost := overruled(*last[1:])) < len(lost):
+            base, lost = last[0], still_lost
+    return attempt(replace(base, float_nodes=tuple(lost))) if lost else last
+
+
 def _forms(usual: Prepared, floats: tuple[str, ...]) -> Iterator[Fallback]:
     """Each keeps what the one before it changed. One that would change nothing is left out."""
     plan, fallback = usual.plan, Fallback(float_nodes=floats)
@@ -99,11 +142,13 @@ def _quantized_nodes(prepared: Prepared) -> list[str]:
     return list(dict.fromkeys([*(pair.node for pair in pairs), *kept]))
 
 
-def _in_float(variant: Variant, nodes: Sequence[str]) -> Variant:
+def _in_float(variant: Variant, nodes: Sequence[str], is_overruled: bool = False) -> Variant:
     plan, reasons = variant.plan, {}
     for name in nodes:
         precision = plan.layers[name].precision if name in plan.layers else plan.format.name
-        reasons[name] = f"TensorRT refused it in {precision.upper()}"
+        reasons[name] = (
+            f"TensorRT {'does not run' if is_overruled else 'refused'} it in {precision.upper()}"
+        )
     return with_floats(variant, reasons)
 
 

@@ -6,10 +6,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from trtq.errors import InputError
 from trtq.graph.ir import Graph
 from trtq.graph.opset import WORKING_OPSET
 from trtq.graph.protos import default_opset
+from trtq.graph.quantizers import Quantizer, is_dq
 from trtq.graph.signature import Feed
 from trtq.graph.source import ModelSource
 from trtq.ort.blame import FloatModelError
@@ -19,7 +22,7 @@ from trtq.passes.normalize.load import load_as_is, load_standard, simplify
 from trtq.passes.normalize.name_nodes import name_nodes
 from trtq.passes.requantize.dynamic import undo_dynamic_quantization
 from trtq.passes.requantize.operators import is_quantized
-from trtq.passes.requantize.strip import without_quantization
+from trtq.passes.requantize.strip import regularize, strip, without_quantization
 from trtq.system.progress import warn
 from trtq.targets.target import Target
 
@@ -61,14 +64,22 @@ def users_graph(model: Model) -> Graph | None:
     """The file as it is, to judge by, with the inputs that --freeze removed. Samples feed those.
 
     One that quantizes at run time has noise of its own, which no result could match, so there the
-    normalized model stands in.
+    normalized model stands in. A pair whose scale is 0 or not finite is left out.
     """
     unfrozen = model.source.unfrozen
     if model.was_dynamic:
         return load_model(unfrozen).standard if unfrozen else None
     graph = load_as_is(unfrozen or model.source)
     name_nodes(graph)
+    if model.is_quantized and any(map(_means_nothing, map(Quantizer, filter(is_dq, graph.nodes)))):
+        regularize(graph)
+        strip(graph, _means_nothing)
     return graph
+
+
+def _means_nothing(quantizer: Quantizer) -> bool:
+    sizes = np.abs(np.asarray(1 if quantizer.scale is None else quantizer.scale, np.float32))
+    return not ((sizes >= np.finfo(np.float32).tiny) & np.isfinite(sizes)).all()
 
 
 @contextlib.contextmanager

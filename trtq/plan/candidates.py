@@ -19,7 +19,9 @@ from trtq.plan.overrides import allowed_residuals
 from trtq.plan.placement import default_decisions, quantized_edges
 from trtq.plan.plan import Decision, Plan
 from trtq.plan.settings import PlanSettings
+from trtq.plan.token_scales import per_token_layers, with_input
 from trtq.results import Move
+from trtq.targets.formats import FORMATS, PER_TOKEN, SCALINGS, STATIC
 
 FLOAT = "float"  # the precision of a move out of a quantized format
 _REASON = "--tune: faster so on this GPU"
@@ -86,12 +88,26 @@ class Mover:
                 precision = self._quantized(to_format[0]).precision
                 move = Move(kind=kind, precision=precision, layers=tuple(to_format))
                 found.setdefault(move.layers, move)
-        return list(found.values())
+        return [*found.values(), *self._cheaper_scalings()]
+
+    def _cheaper_scalings(self) -> list[Move]:
+        """What a scale for each token costs in time is known only on the GPU."""
+        specs = {n: x for n, x in per_token_layers(self.plan).items() if n not in self.refused}
+        rotated = tuple(name for name, spec in specs.items() if spec.rotated)
+        moves = [
+            Move(kind="rotations", precision=PER_TOKEN.scaling, layers=rotated),
+            Move(kind="scales", precision=STATIC.scaling, layers=tuple(specs)),
+        ]
+        return [move for move in moves if move.layers]
 
     def moved(self, moves: Sequence[Move]) -> Plan:
         floats = [name for move in moves if move.precision == FLOAT for name in move.layers]
-        others = [name for move in moves if move.precision != FLOAT for name in move.layers]
-        plan = to_quantized(self.graph, self.plan, {name: self._quantized(name) for name in others})
+        others = [name for move in moves if move.precision in FORMATS for name in move.layers]
+        plan = self.plan
+        for move in (move for move in moves if move.precision in SCALINGS):
+            spec = SCALINGS[move.precision]
+            plan = plan.with_layers({n: with_input(plan.layers[n], spec) for n in move.layers})
+        plan = to_quantized(self.graph, plan, {name: self._quantized(name) for name in others})
         adds = allowed_residuals(plan.residuals, self.settings.exclude, self.settings.include)
         plan = plan.with_residuals(name for name in adds if name not in self.refused)
         return to_float(self.graph, plan, dict.fromkeys(floats, _REASON))

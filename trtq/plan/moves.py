@@ -11,7 +11,7 @@ from trtq.graph.ir import Graph, producer
 from trtq.plan.attention import attention_blocks
 from trtq.plan.placement import quantized_edges, residual_adds, residual_branch
 from trtq.plan.plan import Decision, Plan
-from trtq.plan.token_scales import best_input, per_token_layers, with_input
+from trtq.plan.token_scales import per_token_layers, with_input
 from trtq.targets.formats import INT8, STATIC
 
 
@@ -33,9 +33,10 @@ def to_float(graph: Graph, plan: Plan, reasons: Mapping[str, str], *, spared: bo
                 reason = f"attention is {format} whole or not at all, and {floats[0]!r} is float"
                 layers[name] = plan.layers[name].in_float(reason)
         if block.mix in layers and block.projection in quantized - layers.keys():
-            projection = plan.layers[block.projection]  # whose Q is now a kernel of its own anyway
-            if projection.format is INT8 and per_token_layers(plan):
-                layers[block.projection] = with_input(projection, best_input(projection))
+            projection = plan.layers[block.projection]
+            if projection.unfused and projection.format is INT8:
+                restored = with_input(projection, projection.unfused)
+                layers[block.projection] = replace(restored, unfused=None)
 
     floats = [name for name, decision in layers.items() if not decision.is_quantized]
     gone = {*reasons, *(node.name for node in graph.nodes if residual_branch(node, floats))}
@@ -62,7 +63,9 @@ def fused_projections(graph: Graph, plan: Plan) -> set[str]:
 def with_fusable_projections(graph: Graph, plan: Plan) -> Plan:
     per_token = per_token_layers(plan)
     names = fused_projections(graph, plan).intersection(per_token) if per_token else ()
-    return plan.with_layers({name: with_input(plan.layers[name], STATIC) for name in names})
+    return plan.with_layers(
+        {n: replace(with_input(plan.layers[n], STATIC), unfused=per_token[n]) for n in names}
+    )
 
 
 def following_adds(graph: Graph, plan: Plan, layers: Collection[str] | None = None) -> list[str]:

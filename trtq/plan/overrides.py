@@ -190,7 +190,7 @@ def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:
             is_layer = name in nodes and can_be_quantized(nodes[name])
             if objection := why_not(nodes[name], decision.format) if is_layer else default.reason:
                 raise InputError(f"{origin}: {name!r} cannot be {decision.format} ({objection}).")
-            spec = decision.activations
+            spec = decision.unfused or decision.activations
             if spec and spec.per_token and (objection := why_not_per_token(nodes[name], spec)):
                 raise InputError(f"{origin}: {name!r} cannot be {spec.scaling} ({objection}).")
             block_size = decision.weight.block_size if decision.weight else plan.block_size

@@ -34,6 +34,7 @@ class Decision:
     macs: int | None = None
     noise: float | None = None  # relative noise power that quantizing it adds to the outputs
     noise_by_input: dict[str, float] = field(default_factory=dict)  # with each of `SCALINGS`
+    unfused: QuantSpec | None = None  # a projection's `activations`, were its attention float
     spared: bool = False  # moved to float for accuracy
     pinned: bool = False  # the user's choice, which no search may change
     from_model: bool = False  # its Q/DQ came with the model, and are in `Plan.model_pairs`

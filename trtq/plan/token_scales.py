@@ -113,7 +113,9 @@ def with_input(decision: Decision, spec: QuantSpec) -> Decision:
 def with_static_scales(plan: Plan) -> Plan:
     """No search takes them back."""
     layers = plan.layers | {n: with_input(plan.layers[n], STATIC) for n in per_token_layers(plan)}
-    return plan.with_layers({n: replace(each, noise_by_input={}) for n, each in layers.items()})
+    return plan.with_layers(
+        {n: replace(each, noise_by_input={}, unfused=None) for n, each in layers.items()}
+    )
 
 
 def best_input(decision: Decision) -> QuantSpec:

@@ -41,6 +41,7 @@ class StoredLayer:
     macs: int | None = None
     noise: float | None = None
     noise_by_input: dict[str, float] = field(default_factory=dict)
+    unfused: QuantSpec | None = None
     spared: bool = False
     pinned: bool = False
     from_model: bool = False
@@ -67,6 +68,8 @@ class StoredLayer:
             )
         if not self.noise_by_input.keys() <= SCALINGS.keys():
             raise ValueError(f"the `noise_by_input` of {self.name!r} is by {', '.join(SCALINGS)}")
+        if self.unfused not in (None, *SCALINGS.values()):
+            raise ValueError(f"`unfused` of layer {self.name!r} is no way to scale an INT8 input")
         if self.weight and (self.weight.per_token or self.weight.rotated):
             raise ValueError(f"only the activations of layer {self.name!r} can be `per_token`")
         if self.weight and self.weight.block_size not in (None, *self.weight.format.block_sizes):

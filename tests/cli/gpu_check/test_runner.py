@@ -53,8 +53,8 @@ def test_on_a_gpu_nothing_fails():
 def test_with_no_gpu_nothing_is_claimed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code, block, statuses = gpu_check()
-    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 24)
-    assert "0 passed, 0 failed, 24 skipped" in block and " ms" not in block
+    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 25)
+    assert "0 passed, 0 failed, 25 skipped" in block and " ms" not in block
 
 
 @pytest.mark.parametrize("flags", ["-k fp8", "--full -k absent", "--full --speed-shape 4x4"])
@@ -80,6 +80,7 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
         r"Copies: 0 of \d+ values changed, through cuda-bindings",
         r"FP8: Host Memory \(sm_86\) has no FP8",
         r"INT4: [\w.]+ dB against its simulation, [\d.]+ dB .* 100.0% of MACs in INT4",
+        r"Per-token scales: per token and rotated 1.000 ms at [\d.]+ dB, static 1.000 ms",
         r"bench: trtq measures 1.000 ms, and trtexec 1.100 ms",
         r"--layers: \d+ layers take 1.000 ms, and the engine 1.000 ms; they name 4 of ",
         r"--tune: (\d) of \1 candidates timed; kept default, at [\d.]+ dB; reused next time",

@@ -14,6 +14,7 @@ from tests.doubles.cards import install_gpu
 from tests.doubles.clock import favour, quantized_nodes
 from tests.doubles.plans import unpack
 from tests.doubles.remote import EVERY, logged, on
+from tests.encoders import encoder
 from tests.nets import Net, quantize, small_cnn
 from tests.pipeline.test_raw_images import IMAGENET, PIXELS, classifier, first_input
 from tests.plan.test_attention_blocks import PRODUCTS, transformer
@@ -529,3 +530,14 @@ def test_a_choice_that_was_timed_on_fallback_kernels_is_made_anew():
         tune()
         tuner.staleness.digest_of = digest_of
         assert tune().tuning.reused == is_reused
+
+
+@on("10.16")
+def test_per_token_scales_are_timed_against_static_ones():
+    encoder()
+    favour(WORTH_IT)
+    report = tune()
+    assert {"no rotations", "static scales"} <= set(outcomes(report))
+    figures = [row(report, name).sqnr_db for name in ("static scales", "no rotations", "default")]
+    assert figures == sorted(figures) and report.tuning.kept == "default"
+    assert "static scales" not in outcomes(tune(static_scales=True))

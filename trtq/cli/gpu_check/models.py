@@ -16,6 +16,7 @@ from trtq.graph.signature import Array
 # Wide 3x3 convolutions, so that the time goes to arithmetic and not to launches or memory.
 WIDE_CHANNELS, WIDE_DEPTH = 256, 12
 ATTENTION_TOKENS = 128
+TOKEN_WIDTH = 256
 _CODES = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
 
 
@@ -54,6 +55,24 @@ def two_products() -> Path:
         "(float[1,8,256] x) => (float[1,8,256] y)",
         ["[first] a = MatMul(x, w0)  b = Relu(a)  [second] y = MatMul(b, w1)"],
         {"w0": _kernel(256, 256, seed=1), "w1": _kernel(256, 256, seed=2)},
+    )
+
+
+def feed_forward() -> Path:
+    """A transformer's, with an activation whose outliers lie in no fixed channel."""
+    width, hidden = TOKEN_WIDTH, 4 * TOKEN_WIDTH
+    return _save(
+        "tokens",
+        f"(float[1,tokens,{width}] x) => (float[1,tokens,{width}] y)",
+        [
+            "n = LayerNormalization(x, gain)  [up] a = MatMul(n, w0)  r = Relu(a)  b = Mul(r, a)",
+            "[down] c = MatMul(b, w1)  y = LayerNormalization(c, gain)",
+        ],
+        {
+            "gain": np.ones(width, np.float32),
+            "w0": _kernel(hidden, width, seed=1).T,
+            "w1": _kernel(width, hidden, seed=2).T,
+        },
     )
 
 

@@ -51,6 +51,7 @@ UNTIMED_CHECKS = {
 }
 TIMED_CHECKS = {
     "INT8 against FP16": "speed.int8_against_fp16",
+    "Per-token scales": "speed.per_token_scales",
     "Settled kernels": "speed.settled_kernels",
     "Timing noise": "speed.timing_noise",
     "bench": "speed.bench",

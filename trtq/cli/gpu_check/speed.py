@@ -52,6 +52,25 @@ def build_wide_network(shape: tuple[int, ...], *, baseline: bool) -> trtq.Report
     return trtq.build(model, "wide.engine", int8=True, **options)
 
 
+def per_token_scales() -> str:
+    """Their cost depends on the card, so it is reported. They must run in INT8, and gain."""
+    needs_backend()
+    model, samples = models.feed_forward(), models.noise(16, 16, models.TOKEN_WIDTH) ** 3
+    options: dict[str, Any] = {"calib": samples, "dims": "tokens=16:1024:1024", "include": "MatMul"}
+    options |= {"int8": True, "min_sqnr": 0, "cache": False, **_BRIEF}
+    ours = trtq.build(model, "per-token.engine", baseline=True, **options)
+    static = trtq.build(model, "static.engine", static_scales=True, **options)
+    if ours.timing is None or ours.baseline is None or static.timing is None:
+        raise Missed("\n".join(["the engines were not timed", *ours.warnings]))
+    shares, ours_db, static_db = shares_in(ours), measured_sqnr(ours), measured_sqnr(static)
+    return judge(
+        (shares or {}).get("int8", 0) > 0.9 and ours_db > static_db,
+        f"per token and rotated {ours.timing.median_ms:.3f} ms at {ours_db:.1f} dB, static "
+        f"{static.timing.median_ms:.3f} ms at {static_db:.1f} dB, FP16 "
+        f"{ours.baseline.median_ms:.3f} ms; {share_of(shares, 'int8')}",
+    )
+
+
 def settled_kernels() -> str:
     """A CUDA graph keeps the kernels of the first run. TensorRT-RTX must not have faster ones by
     the end of a long warm-up."""

@@ -17,6 +17,7 @@ from trtq.results import Accuracy, Candidate, Fallback, Move, Outcome
 from trtq.targets.target import Target
 
 FP16 = Candidate(name="FP16", precision="fp16")
+_SCALINGS = {"rotations": "no rotations", "scales": "static scales"}
 
 
 class Objection(NamedTuple):
@@ -28,6 +29,11 @@ class Objection(NamedTuple):
 
 def is_fp16(candidate: Candidate) -> bool:
     return candidate.precision == FP16.precision
+
+
+def _phrase(move: Move) -> str:
+    form = FLOAT if move.precision == FLOAT else move.precision.upper()
+    return _SCALINGS.get(move.kind, f"{move.kind} in {form}")
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,7 @@ class CandidatePlans:
 
     def with_moves(self, *moves: Move) -> Candidate:
         """With none, the default."""
-        phrases = [
-            f"{move.kind} in {FLOAT if move.precision == FLOAT else move.precision.upper()}"
-            for move in moves
-        ]
-        name = ", ".join(phrases) or "default"
+        name = ", ".join(map(_phrase, moves)) or "default"
         return Candidate(name=name, precision=self.precision, moves=moves)
 
     def is_possible(self, candidate: Candidate) -> bool:

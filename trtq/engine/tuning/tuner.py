@@ -194,7 +194,7 @@ def _kept(trial: Trial, tuning: Tuning | None, fp16_engine: Path | None) -> Tune
     for warning in trial.warnings:
         warn(warning)
     if built.fallback and trial.candidate.moves:
-        warn(f"TensorRT refused the usual model, so the engine has {built.fallback}.")
+        warn(f"TensorRT {built.fallback.cause}, so the engine has {built.fallback}.")
     return Tuned(trial.engine, built, tuning, fp16_engine)
 
 
