@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Time, peak memory and accuracy of trtq beside ONNX Runtime, ModelOpt and one bare float pass.
+"""Accuracy, time and peak memory of trtq beside ONNX Runtime, ModelOpt and NNCF, each at its best.
 
-    python scripts/benchmark.py LAB [MODEL ...] [--format fp8] [--accuracy] [--without TOOL]
+    python scripts/benchmark.py LAB [MODEL ...] [--format fp8] [--accuracy [--picture FILE.svg]]
     python scripts/benchmark.py LAB [MODEL ...] --techniques | --constants
 
 LAB comes from scripts/reference/setup. Every figure is of a whole process, and all are from this
@@ -19,86 +19,89 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from reference.processes import HERE, MODELS, TRTQ, Cost, measure, print_table, quantizer, score
+from reference import metrics
+from reference.processes import HERE, TRTQ, Cost, measure, print_table, quantizer, score
+from reference.suites import BEST, MIN_MAX, RIVALS, SUITES, TITLES
 
-FLOAT_PASS = "Float pass"
-RIVALS = ("ONNX Runtime", "ModelOpt")
 Column = dict[str, str]
+BASELINE = "ONNX Runtime's min-max"
+CANNOT = {("ModelOpt", "smollm2")}  # its samples differ in shape
+QUICK_SAMPLES = 100  # that score a technique or a constant
 
 
-class Suite(NamedTuple):
-    models: Sequence[str]
-    tools: Sequence[str]
-    techniques: Sequence[str]
+@dataclass
+class Trial:
+    """One model's."""
 
-
-SUITES = {
-    "int8": Suite(
-        MODELS,
-        (FLOAT_PASS, *RIVALS, "trtq --fast", "trtq"),
-        ("shifting", "smoothing", "rounding", "bias_correction"),
-    ),
-    "fp8": Suite(
-        ("resnet50", "vit", "minilm"),
-        ("ModelOpt", "trtq"),
-        ("smoothing", "rounding", "bias_correction"),
-    ),
-    "int4": Suite(
-        ("minilm", "smollm2"),
-        (*RIVALS, "trtq"),
-        ("smoothing", "range_search", "rounding", "bias_correction"),
-    ),
-}
-CANNOT = {("ModelOpt", "smollm2"), (FLOAT_PASS, "smollm2")}  # its samples differ in shape
-
-
-class Trial(NamedTuple):
     lab: Path
     model: str
     format: str
     scratch: Path
+    costs: dict[str, Cost] = field(default_factory=dict)
+    scores: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def result(self, tool: str) -> Path:
         return self.scratch / f"{tool}.onnx"
 
-    def run(self, tool: str) -> Cost:
-        if tool == FLOAT_PASS:
-            folder = self.lab / "models" / self.model
-            return measure([sys.executable, HERE / "float_pass.py", folder])
-        return measure(quantizer(tool, self.lab, self.model, self.result(tool), self.format))
+    def run(self, tool: str) -> None:
+        settings = BEST.get(self.model, {}).get(tool, "") if self.format == "int8" else ""
+        if tool == MIN_MAX:
+            self.costs[BASELINE] = self._quantize(tool, "")
+        is_done = tool == MIN_MAX and not settings
+        self.costs[tool] = self.costs[BASELINE] if is_done else self._quantize(tool, settings)
+
+    def _quantize(self, tool: str, settings: str) -> Cost:
+        named = f"{tool}: {settings}" if settings else tool
+        return measure(quantizer(named, self.lab, self.model, self.result(tool), self.format))
 
 
 def cost_column(costs: dict[str, Cost]) -> Column:
     column = {tool: str(each) for tool, each in costs.items()}
-    rivals = [tool for tool in RIVALS if tool in costs]
+    rivals = [each for tool, each in costs.items() if not tool.startswith("trtq")]
     for ours in (tool for tool in costs if tool.startswith("trtq")) if rivals else ():
-        for rival in rivals:
-            column[f"{ours}: time / {rival}"] = f"{costs[ours].seconds / costs[rival].seconds:.2f}"
-        leanest = min(costs[rival].gigabytes for rival in rivals)
-        column[f"{ours}: memory / leaner rival"] = f"{costs[ours].gigabytes / leanest:.2f}"
+        if BASELINE in costs:
+            column[f"{ours}: time / min-max"] = (
+                f"{costs[ours].seconds / costs[BASELINE].seconds:.2f}"
+            )
+        leanest = min(each.gigabytes for each in rivals)
+        column[f"{ours}: memory / leanest rival"] = f"{costs[ours].gigabytes / leanest:.2f}"
     return column
 
 
-def accuracy_column(trial: Trial, costs: dict[str, Cost]) -> Column:
-    tools = [tool for tool in costs if tool != FLOAT_PASS]
-    scores = {tool: score(trial.lab, trial.model, trial.result(tool)) for tool in tools}
-    column = {"Float metric": f"{scores['trtq']['float_metric']:.4f}"}
-    column |= {tool: f"{each['sqnr_db']} dB, {each['metric']:.4f}" for tool, each in scores.items()}
-    facts = json.loads(costs["trtq"].output)
+def metric_column(trial: Trial) -> Column:
+    model, scores = trial.model, trial.scores
+    column = {"Metric": metrics.name_of(model)}
+    column["Float"] = str(metrics.estimate(model, scores["trtq"]["float_terms"]))
+    column |= {tool: str(metrics.estimate(model, each["terms"])) for tool, each in scores.items()}
+    rivals = [each["terms"] for tool, each in scores.items() if tool in RIVALS]
+    if leads := [metrics.lead(model, scores["trtq"]["terms"], each) for each in rivals]:
+        least = min(leads)
+        is_chance = abs(least.value) <= metrics.STANDARD_ERRORS * least.error
+        column["Lead over the best rival"] = f"{least}{', within error' if is_chance else ''}"
+    return column
+
+
+def decibel_column(trial: Trial) -> Column:
+    figures = {tool: each["task_db"] for tool, each in trial.scores.items()}
+    column = {tool: f"{each}" for tool, each in figures.items()}
+    if rivals := [each for tool, each in figures.items() if tool in RIVALS]:
+        column["Lead over the best rival"] = f"{figures['trtq'] - max(rivals):.1f}"
+    facts = json.loads(trial.costs["trtq"].output)
     shapes = ",".join(f"{k}:{'x'.join(map(str, v['max']))}" for k, v in facts["profile"].items())
     built = measure([*TRTQ, "build", trial.result("trtq"), "--shapes", shapes, "--json"])
     share = json.loads(built.output)["engine"]["mac_share"].get(trial.format, 0)
     sizes = facts["model_weight_bytes"] / 1e6, facts["weight_bytes"] / 1e6
     return column | {
-        "trtq: SQNR that it printed": f"{facts['accuracy']['sqnr_db']:.1f} dB",
-        "trtq: low end that it printed": f"{facts['accuracy']['sqnr_low_db']:.1f} dB",
-        "trtq: layers spared": str(sum(layer["spared"] for layer in facts["layers"])),
-        f"trtq: MACs compiled to {trial.format.upper()}": f"{share:.1%}",
-        "trtq: weights": "{:.0f} to {:.0f} MB".format(*sizes),
-        "trtq: cache entry": f"{facts['calibration']['cache_entry_bytes'] / 1e6:.1f} MB",
+        "trtq printed": f"{facts['accuracy']['sqnr_db']:.1f}",
+        "and as the low end": f"{facts['accuracy']['sqnr_low_db']:.1f}",
+        "Layers spared": str(sum(layer["spared"] for layer in facts["layers"])),
+        f"MACs compiled to {trial.format.upper()}": f"{share:.1%}",
+        "Weights": "{:.0f} to {:.0f} MB".format(*sizes),
+        "Cache entry": f"{facts['calibration']['cache_entry_bytes'] / 1e6:.1f} MB",
     }
 
 
@@ -107,7 +110,7 @@ def outcome(trial: Trial, program: Sequence[object] = TRTQ) -> str:
     result = trial.result("trtq")
     command = quantizer("trtq --min-sqnr 0", trial.lab, trial.model, result, trial.format)
     facts = json.loads(measure([*program, *command[len(TRTQ) :]]).output)
-    sqnr_db = score(trial.lab, trial.model, result)["sqnr_db"]
+    sqnr_db = score(trial.lab, trial.model, result, QUICK_SAMPLES)["task_db"]
     return f"{sqnr_db} dB, {facts['planned_mac_share']:.0%}"
 
 
@@ -116,7 +119,11 @@ def technique_column(trial: Trial) -> Column:
     column = {}
     for technique in ("", *SUITES[trial.format].techniques):
         os.environ["TRTQ_DISABLE"] = technique
-        label = f"Without {technique.replace('_', ' ')}" if technique else "With all"
+        label = (
+            f"Without {technique.replace('_', ' ').replace(',', ' or ')}"
+            if technique
+            else "With all"
+        )
         column[label] = outcome(trial)
     return column
 
@@ -135,8 +142,13 @@ def columns(trial: Trial, arguments: argparse.Namespace) -> list[Column]:
     if arguments.constants:
         return [constant_column(trial)]
     tools = [tool for tool in SUITES[trial.format].tools if tool not in arguments.without]
-    costs = {tool: trial.run(tool) for tool in tools if (tool, trial.model) not in CANNOT}
-    return [cost_column(costs), *([accuracy_column(trial, costs)] if arguments.accuracy else [])]
+    tools = [tool for tool in tools if (tool, trial.model) not in CANNOT]
+    for tool in tools:
+        trial.run(tool)
+    if not arguments.accuracy:
+        return [cost_column(trial.costs)]
+    trial.scores = {tool: score(trial.lab, trial.model, trial.result(tool)) for tool in tools}
+    return [metric_column(trial), decibel_column(trial), cost_column(trial.costs)]
 
 
 def main() -> None:
@@ -147,9 +159,8 @@ def main() -> None:
     tables = parser.add_mutually_exclusive_group()
     for flag in "--accuracy", "--techniques", "--constants":
         tables.add_argument(flag, action="store_true")
-    parser.add_argument(
-        "--without", action="append", default=[], choices=(FLOAT_PASS, *RIVALS, "trtq --fast")
-    )
+    parser.add_argument("--without", action="append", default=[], choices=(*RIVALS, "trtq --fast"))
+    parser.add_argument("--picture", type=Path, help="with --accuracy: draw it against time")
     arguments = parser.parse_args()
     present = {path.parent.name for path in arguments.lab.glob("models/*/model.onnx")}
     models = arguments.models or [m for m in SUITES[arguments.format].models if m in present]
@@ -157,17 +168,25 @@ def main() -> None:
         has = ", ".join(sorted(present)) or "no models"
         parser.error(f"{arguments.lab} has {has}. scripts/reference/setup makes them.")
     compileall.compile_dir(HERE.parents[1] / "trtq", quiet=1)  # as pip did for the rivals
-    results = []
+    results, points = [], {}
     for model in models:
         with tempfile.TemporaryDirectory() as scratch:
             trial = Trial(arguments.lab, model, arguments.format, Path(scratch))
             results.append(columns(trial, arguments))
+        points[TITLES[model]] = {
+            tool: (trial.costs[tool].seconds, each["task_db"])
+            for tool, each in trial.scores.items()
+        }
         print(model, results[-1], file=sys.stderr, flush=True)
     for table in zip(*results, strict=True):
         labels = dict.fromkeys(label for column in table for label in column)
         rows = [[label, *(column.get(label, "") for column in table)] for label in labels]
-        print_table([["", *models], *rows])
+        print_table([["", *map(TITLES.get, models)], *rows])
         print()
+    if arguments.picture:
+        from reference.picture import draw  # Matplotlib would add to each child's peak memory
+
+        draw(points, arguments.picture)
 
 
 if __name__ == "__main__":

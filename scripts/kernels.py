@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Kernels and bytes moved in TensorRT-RTX's plans for FP16, ModelOpt and trtq; on a GPU, latency.
 
-    python scripts/kernels.py LAB [MODEL ...] [--sm 89] [--without-modelopt]
+    python scripts/kernels.py LAB [MODEL ...] [--sm 89] [--without-modelopt] [--scalings]
 
 LAB comes from scripts/reference/setup. The batch is 8, or the model's own if that is fixed. Kernels
 and bytes are not times.
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -21,7 +22,6 @@ import onnx
 from reference.processes import HERE, MODELS, TRTQ, measure, print_table, quantizer
 
 BATCH = 8
-FLAGS = {"vit": ("--include", "MatMul")}
 
 
 def batch_shapes(folder: Path) -> str:
@@ -42,7 +42,8 @@ def row(lab: Path, name: str, tools: list[str], sm: str, scratch: Path) -> list[
         if tool == "ModelOpt":
             measure(quantizer(tool, lab, name, model))
         else:
-            flags = ("--fp16",) if tool == "FP16" else ("--int8", *FLAGS.get(name, ()))
+            command, _, os.environ["TRTQ_DISABLE"] = tool.partition(" without ")
+            flags = ("--fp16",) if tool == "FP16" else ("--int8", *command.split()[1:])
             data = folder / "model.onnx", "--calib", folder / "calib.npz"
             only_the_model = "--backend", "rtx", "--skip-inference", "--save-onnx", model
             measure([*TRTQ, "build", *data, *flags, *only_the_model])
@@ -75,8 +76,10 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--sm", default="89", help="the compute capability to plan for")
     parser.add_argument("--without-modelopt", action="store_true")
+    parser.add_argument("--scalings", action="store_true", help="also with less than the default")
     arguments = parser.parse_args()
-    tools = ["FP16", "trtq"] if arguments.without_modelopt else ["FP16", "ModelOpt", "trtq"]
+    tools = ["FP16", *([] if arguments.without_modelopt else ["ModelOpt"]), "trtq"]
+    tools += ["trtq --static-scales", "trtq without rotation"] if arguments.scalings else []
     rows = [["Kernels; MB moved", *tools, "Median ms"]]
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:

@@ -8,6 +8,7 @@ import numpy as np
 
 SUPPRESSING_IOU = 0.45
 MATCHING_IOU = 0.5
+YOLO_LEAST_SCORE = 0.25
 
 
 class Detection(NamedTuple):

@@ -1,4 +1,4 @@
-"""SmolLM2-135M with its key-value cache as inputs and outputs, and samples of text for it.
+"""SmolLM2-135M with its key-value cache as inputs and outputs, distilgpt2, and their samples.
 
 The text is Python's language reference, which every Python has.
 """
@@ -85,3 +85,24 @@ def smollm2(name: str, out: Path) -> None:
             np.savez(out / f"calib/decode{index:02}.npz", **step)
     for index, ids in enumerate(map(encode, texts[100:180:8])):
         np.savez(out / f"eval/prefill{index:02}.npz", **feed(ids[:64], empty))
+
+
+def distilgpt2(name: str, out: Path) -> None:
+    """With no cache, by PyTorch's default exporter. Each sample is 64 tokens of one paragraph."""
+    hub, length = "distilbert/distilgpt2", 64
+    encode = AutoTokenizer.from_pretrained(hub).encode
+    found = {re.sub(r"\s+", " ", each) for text in topics.values() for each in text.split("\n\n")}
+    texts = sorted(each for each in found if len(each) > 380 and each[0].isupper())
+    for start, part in enumerate(("calib", "eval")):
+        long_enough = [ids for ids in map(encode, texts[start::2]) if len(ids) >= length]
+        tokens = np.array([ids[:length] for ids in long_enough[::2][:32]])
+        np.savez(out / f"{part}.npz", input_ids=tokens)
+    torch.onnx.export(
+        AutoModelForCausalLM.from_pretrained(hub, use_cache=False).eval(),
+        (),
+        out / "model.onnx",
+        kwargs={"input_ids": torch.tensor(tokens[:2])},
+        dynamic_shapes={"input_ids": dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)},
+        output_names=["logits"],
+        external_data=False,
+    )

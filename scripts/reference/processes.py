@@ -15,7 +15,11 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).resolve().parent
 MODELS = ("unet", "resnet50", "efficientnet", "vit", "minilm")
 TRTQ = (sys.executable, "-m", "trtq")
-_RIVALS = {"ONNX Runtime": ("tools", "ort"), "ModelOpt": ("modelopt", "modelopt")}
+_RIVALS = {
+    "ONNX Runtime": ("tools", "ort"),
+    "ModelOpt": ("modelopt", "modelopt"),
+    "NNCF": ("nncf", "nncf"),
+}
 
 
 class Cost(NamedTuple):
@@ -53,17 +57,26 @@ def samples_of(folder: Path) -> Path:
 
 
 def quantizer(tool: str, lab: Path, name: str, output: Path, format: str = "int8") -> list[object]:
-    """The command with which `tool` quantizes a reference model. trtq's name may carry flags."""
+    """The command with which `tool` quantizes a reference model. After a colon come a rival's
+    settings, and trtq's name may carry flags."""
     folder = lab / "models" / name
-    if tool in _RIVALS:
-        environment, rival = _RIVALS[tool]
-        return [lab / environment / "bin/python", HERE / "rival.py", rival, format, folder, output]
+    title, _, settings = tool.partition(":")
+    if title in _RIVALS:
+        environment, rival = _RIVALS[title]
+        program = lab / environment / "bin/python", HERE / "rival.py"
+        return [*program, rival, format, folder, output, *settings.split()]
     data = folder / "model.onnx", "--calib", samples_of(folder)
     return [*TRTQ, "quantize", *data, f"--{format}", "-o", output, "--json", *tool.split()[1:]]
 
 
-def score(lab: Path, name: str, model: Path) -> dict[str, Any]:
-    command = [sys.executable, HERE / "score.py", lab / "models" / name, model]
+def score(lab: Path, name: str, model: Path, count: int | None = None) -> dict[str, Any]:
+    command = [
+        sys.executable,
+        HERE / "score.py",
+        lab / "models" / name,
+        model,
+        *filter(None, [count]),
+    ]
     return dict(json.loads(measure(command).output))
 
 

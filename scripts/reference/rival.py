@@ -1,54 +1,97 @@
 """Quantize a reference model with a rival tool.
 
-    python rival.py {ort,modelopt} {int8,fp8,int4} MODELS/<name> OUT.onnx
+    python rival.py {ort,modelopt,nncf} {int8,fp8,int4} MODELS/<name> OUT.onnx [SETTING ...]
 
-ModelOpt runs on its defaults, which are entropy and, for INT4, awq_clip. In FP8 the rest of its
-graph stays FP32, since its FP16 makes MiniLM's outputs NaN. ONNX Runtime gets its best settings for
-TensorRT: min-max, symmetric, per channel, compute operators only, float bias; and for INT4 plain
-symmetric rounding. It has no FP8 here.
+Every result is in a form that TensorRT takes: symmetric, with weights by channel and a float bias.
+
+| Tool | With no setting | Settings |
+|---|---|---|
+| ort | Min-max, on compute operators only; for INT4 plain rounding | `percentile` |
+| modelopt | Entropy; for INT4 awq_clip | `max`; `layers` only; an `fp32` remainder |
+| nncf | With SmoothQuant for a transformer | `minmax`; `full` bias correction; `alpha=X` |
+
+In FP8 ModelOpt's remainder is always FP32, since its FP16 makes MiniLM's outputs NaN.
 """
 
 from __future__ import annotations
 
+import copy
+import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 COMPUTE = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+FLOAT_IN_TRANSFORMERS = [
+    "Add",
+    "Mul",
+    "Div",
+    "Sub",
+    "ReduceMean",
+    "Pow",
+    "Sqrt",
+    "Softmax",
+    "Gather",
+    "Erf",
+]
+FLOAT_IN_CONVNETS = ["GlobalAveragePool", "AveragePool", "ReduceMean"]
+TRANSFORMERS = ("vit", "minilm", "distilgpt2")
 BLOCK = 64  # as trtq's default
 
 
-def with_ort(model: str, data: dict[str, np.ndarray], batch: int, out: str) -> None:
+def feeds_of(data: dict[str, np.ndarray], batch: int) -> list[dict[str, np.ndarray]]:
+    starts = range(0, len(next(iter(data.values()))) - batch + 1, batch)
+    return [{name: values[i : i + batch] for name, values in data.items()} for i in starts]
+
+
+def raise_opset(model: str) -> None:
+    """The tools would write an invalid model below opset 13."""
+    proto = onnx.load(model)
+    if proto.opset_import[0].version < 13:
+        onnx.save(onnx.version_converter.convert_version(proto, 17), model)
+
+
+def with_ort(
+    model: str, feeds: list[dict[str, np.ndarray]], out: str, settings: Sequence[str]
+) -> None:
     from onnxruntime import quantization as q
 
-    proto = onnx.load(model)
-    if proto.opset_import[0].version < 13:  # it would write an invalid model otherwise
-        onnx.save(onnx.version_converter.convert_version(proto, 17), model)
-    del proto
-    starts = range(0, len(next(iter(data.values()))), batch)
-    feeds = ({k: v[i : i + batch] for k, v in data.items()} for i in starts)
-
     class Reader(q.CalibrationDataReader):
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feeds, None)
+        left = iter(feeds)
 
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.left, None)
+
+        def __len__(self) -> int:
+            return len(feeds)
+
+        def set_range(self, start_index: int, end_index: int) -> None:
+            self.left = iter(feeds[start_index:end_index])
+
+    options: dict[str, Any] = {
+        "ActivationSymmetric": True,
+        "WeightSymmetric": True,
+        "QuantizeBias": False,
+        "OpTypesToExcludeOutputQuantization": COMPUTE,
+    }
+    method = q.CalibrationMethod.MinMax
+    if "percentile" in settings:  # a batch at a time, or it keeps every activation in memory
+        method, options["CalibStridedMinMax"] = q.CalibrationMethod.Percentile, 1
+    raise_opset(model)
     q.quantize_static(
         model,
         out,
         Reader(),
         per_channel=True,
         op_types_to_quantize=COMPUTE,
-        calibrate_method=q.CalibrationMethod.MinMax,
-        extra_options={
-            "ActivationSymmetric": True,
-            "WeightSymmetric": True,
-            "QuantizeBias": False,
-            "OpTypesToExcludeOutputQuantization": COMPUTE,
-        },
+        calibrate_method=method,
+        extra_options=options,
     )
 
 
@@ -61,7 +104,12 @@ def with_ort_int4(model: str, out: str) -> None:
 
 
 def with_modelopt(
-    model: str, format: str, data: dict[str, np.ndarray], batch: int, out: str
+    model: str,
+    format: str,
+    data: dict[str, np.ndarray],
+    batch: int,
+    out: str,
+    settings: Sequence[str],
 ) -> None:
     from modelopt.onnx.quantization import quantize
 
@@ -70,9 +118,10 @@ def with_modelopt(
         model,
         format,
         data,
-        "awq_clip" if format == "int4" else "entropy",
+        "awq_clip" if format == "int4" else "max" if "max" in settings else "entropy",
         block_size=BLOCK if format == "int4" else None,
-        high_precision_dtype="fp32" if format == "fp8" else "fp16",
+        high_precision_dtype="fp32" if format == "fp8" or "fp32" in settings else "fp16",
+        op_types_to_quantize=COMPUTE if "layers" in settings else None,
         calibration_shapes=shapes,
         calibration_eps=["cpu"],
         output_path=out,
@@ -80,16 +129,72 @@ def with_modelopt(
     )
 
 
-def main(tool: str, format: str, folder: Path, output: str) -> None:
+def with_nncf(
+    model: str,
+    feeds: list[dict[str, np.ndarray]],
+    out: str,
+    settings: Sequence[str],
+    is_transformer: bool,
+) -> None:
+    os.environ["NNCF_CI"] = "1"  # no telemetry
+    import nncf
+    from nncf.quantization import advanced_parameters as advanced
+    from nncf.quantization import fake_quantize
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+
+    usual_range = fake_quantize.symmetric_range
+
+    def signed_range(
+        low: Any, high: Any, levels: int, config: Any, *rest: Any, **named: Any
+    ) -> Any:
+        """TensorRT takes no UINT8, and NNCF refuses that option for activations."""
+        config = copy.copy(config)
+        config.signedness_to_force = True
+        return usual_range(low, high, levels, config, *rest, **named)
+
+    fake_quantize.symmetric_range = signed_range
+    alphas = [float(each[6:]) for each in settings if each.startswith("alpha=")]
+    parameters = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.DISABLE,
+        activations_quantization_params=advanced.QuantizationParameters(
+            mode="symmetric", per_channel=False
+        ),
+        weights_quantization_params=advanced.QuantizationParameters(
+            mode="symmetric", per_channel=True
+        ),
+        smooth_quant_alphas=advanced.AdvancedSmoothQuantParameters(matmul=(*alphas, 0.95)[0]),
+    )
+    if "minmax" in settings:
+        parameters.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
+    floats = FLOAT_IN_TRANSFORMERS if is_transformer else FLOAT_IN_CONVNETS
+    raise_opset(model)
+    result = nncf.quantize(
+        onnx.load(model),
+        nncf.Dataset(feeds),
+        preset=nncf.QuantizationPreset.PERFORMANCE,
+        subset_size=len(feeds),
+        fast_bias_correction="full" not in settings,
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+        ignored_scope=nncf.IgnoredScope(types=floats, validate=False),
+        advanced_parameters=parameters,
+    )
+    onnx.save(result, out)
+
+
+def main(tool: str, format: str, folder: Path, output: str, settings: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # ModelOpt rewrites its input in place
-        copy = shutil.copyfile(folder / "model.onnx", f"{scratch}/model.onnx")
+        model = shutil.copyfile(folder / "model.onnx", f"{scratch}/model.onnx")
         if (tool, format) == ("ort", "int4"):
-            return with_ort_int4(copy, output)
-        arrays, batch = dict(np.load(folder / "calib.npz")), 2 if folder.name == "unet" else 8
+            return with_ort_int4(model, output)
+        arrays = dict(np.load(folder / "calib.npz"))
+        batch = {"unet": 2, "distilgpt2": 9}.get(folder.name, 8)
         if tool == "ort":
-            return with_ort(copy, arrays, batch, output)
-        return with_modelopt(copy, format, arrays, batch, output)
+            return with_ort(model, feeds_of(arrays, batch), output, settings)
+        if tool == "nncf":
+            feeds = feeds_of(arrays, 2 if folder.name == "unet" else 1)
+            return with_nncf(model, feeds, output, settings, folder.name in TRANSFORMERS)
+        return with_modelopt(model, format, arrays, batch, output, settings)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4])
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]), sys.argv[4], sys.argv[5:])

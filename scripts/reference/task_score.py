@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from detections import Detection, confident, matched_ious, suppressed
+from detections import YOLO_LEAST_SCORE, Detection, confident, matched_ious, suppressed
 from score import open_session
 
 Arrays = dict[str, np.ndarray]
 DETR_LEAST_SCORE = 0.5
-YOLO_LEAST_SCORE = 0.25
 SPECTRUM_FRAME = 256  # a Piper voice makes sound in whole frames of this length
 
 

@@ -52,7 +52,7 @@ class IBuilderConfig(Checked):
         self._flags.add(flag.name)
 
     def can_run_on_DLA(self, layer):
-        return layer.name not in os.environ.get("DOUBLE_NOT_ON_DLA", "").split(",")
+        return layer.name not in os.environ.get("DOUBLE_NOT_ON_DLA", "none").split(",")
 
     def set_compute_capability(self, compute_capability, index):
         self._capabilities.append(compute_capability.name)

@@ -179,9 +179,9 @@ def test_a_stored_fallback_opens_and_a_damaged_one_is_passed_over(caplog):
 
 
 def test_a_layer_that_the_compiler_runs_in_float_is_won_back_by_q_and_dq(monkeypatch):
-    encoder("gpt2")
+    encoder("timm")
     monkeypatch.setattr(complete, "packed_projections", lambda graph: set())
-    options = {"static_scales": True, "min_sqnr": 0}
+    options = {"static_scales": True, "min_sqnr": 0, "exclude": "scores"}
     report, builds = build("", **options)
     assert (report.fallback, builds) == (Fallback(qdq_weights=True, overruled=True), 2)
     assert all(layer.compiled == layer.precision for layer in report.layers)

@@ -125,6 +125,8 @@ def warn_of_idle_excludes(
         return
     defaults = default_decisions(graph, stored.format if stored else format)
     layers = [name for name, decision in defaults.items() if decision.is_quantized]
+    if not format.is_for_weights_alone:
+        layers += [name for block in attention_blocks(graph) for name in block.products]
     layers += stored.quantized_layers if stored else []
     quantized = {*layers, *(() if format.is_for_weights_alone else residual_adds(graph, layers))}
     ops = {name: d.op for name, d in defaults.items()} | {n.name: n.op for n in graph.nodes}

@@ -50,7 +50,8 @@ def test_dla_and_the_lean_runtime_are_checked_where_they_are():
 
     tensorrt.__version__ = "11.4.1"
     os.environ["DOUBLE_DLA_CORES"] = "1"
-    assert arithmetic.dla_with_pairs().startswith("builds")
+    said = arithmetic.dla_with_pairs()
+    assert said.startswith("builds"), said
 
 
 @on("8.6", "rtx")

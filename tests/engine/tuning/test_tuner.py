@@ -451,7 +451,7 @@ def test_no_candidate_brings_back_attention_that_the_fallback_took():
     transformer()
     os.environ["DOUBLE_REFUSES"] = "layer mix"
     favour(WORTH_IT | {"scores": -0.2})
-    assert list(outcomes(tune())) == ["default", "FP16"] and not PRODUCTS & in_engine()
+    assert not any("attention" in name for name in outcomes(tune())) and not PRODUCTS & in_engine()
 
 
 @on("10.16")

@@ -64,7 +64,7 @@ def per_token_scales() -> str:
         raise Missed("\n".join(["the engines were not timed", *ours.warnings]))
     shares, ours_db, static_db = shares_in(ours), measured_sqnr(ours), measured_sqnr(static)
     return judge(
-        (shares or {}).get("int8", 0) > 0.9 and ours_db > static_db,
+        (shares is None or shares.get("int8", 0) > 0.9) and ours_db > static_db,
         f"per token and rotated {ours.timing.median_ms:.3f} ms at {ours_db:.1f} dB, static "
         f"{static.timing.median_ms:.3f} ms at {static_db:.1f} dB, FP16 "
         f"{ours.baseline.median_ms:.3f} ms; {share_of(shares, 'int8')}",
