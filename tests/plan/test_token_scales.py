@@ -85,6 +85,28 @@ def test_rows_of_zeros_and_unseen_sizes_stay_right_in_fp16(size):
     assert sqnr(want, got) > 30 and np.abs(got[:, ::2]).max() < 0.02 * size
 
 
+@pytest.mark.parametrize("form", ["bert", "gpt2"])
+def test_the_compiler_runs_them_in_int8_at_any_length(form):
+    encoder(form)
+    report = trtq.build("model.onnx", int8=True, calib="calib.npz", dims="batch=1:4:8")
+    assert scalings(report)["down"] == "rotated" and report.fallback is None
+    assert all(layer.compiled == layer.precision for layer in report.layers)
+
+
+def test_a_gated_block_with_no_bias_and_an_fp16_file():
+    net = Net(runs=32)
+    net.dtype = np.float16
+    x = net.input("x", (1, TOKENS, 48), net.normal(32, TOKENS, 48))
+    squares = net.op("Add", net.op("ReduceMean", net.op("Mul", x, x), axes=[-1]), 1e-3)
+    x = net.op("Mul", net.op("Div", x, net.op("Sqrt", squares)), np.ones(48))
+    gate, up = (net.op("MatMul", x, net.normal(48, 160) / 4, name=name) for name in ("gate", "up"))
+    hidden = net.op("Mul", net.op("Mul", gate, net.op("Sigmoid", gate)), up)
+    net.save(net.op("MatMul", hidden, net.normal(160, 48) / 12, name="down"))
+    found = scalings(quantize())
+    assert found["down"] == "rotated" and found["gate"] == found["up"] != "rotated"
+    assert worst_sqnr() > 33
+
+
 def test_the_guard_climbs_before_it_gives_up_a_layer():
     net = Net(runs=32, spread=1)
     x = net.input("x", (1, TOKENS, 64), net.normal(32, TOKENS, 64) ** 5)

@@ -11,6 +11,7 @@ from trtq.graph.ir import Graph
 from trtq.graph.signature import Array
 
 PRIME_PERIOD = 65521  # a table of this length lines up with no tensor's rows
+_FIRST_WITH_AXES_INPUT = 18  # ReduceSum has had it since 13
 
 
 class Writer:
@@ -30,6 +31,11 @@ class Writer:
 
     def ints(self, *values: int) -> gs.Tensor:
         return self.tensor(np.array(values, np.int64))
+
+    def reduce(self, op: str, tensor: gs.Tensor, axes: list[int], **attrs: Any) -> gs.Variable:
+        if op == "ReduceSum" or self.graph.opset >= _FIRST_WITH_AXES_INPUT:
+            return self(op, tensor, self.ints(*axes), **attrs)
+        return self(op, tensor, axes=axes, **attrs)
 
     def positions(self, shape: gs.Tensor) -> gs.Variable:
         """Each element's flat index, for a tensor of `shape`."""

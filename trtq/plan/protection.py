@@ -35,34 +35,39 @@ def protected(
 ) -> dict[str, Decision]:
     """`decisions`, with the layers in float that must be `exact` or that have next to no work.
 
-    Such a layer gains nothing, and is often the one that decodes boxes or ranks classes. Its work
-    is weighed against the layers that run when it does.
+    Such a layer gains nothing, and is often the one that decodes boxes or ranks classes.
     """
     others = {name for name, decision in decisions.items() if decision.op not in ops.LAYER_OPS}
     macs = {name: count for name, count in macs.items() if name not in others}
-    scopes = scopes_of(graph)[0]
-
-    @functools.cache
-    def least(scope: tuple[Branch, ...]) -> float:
-        sides = dict(scope)
-        beside = [
-            count
-            for name, count in macs.items()
-            if all(sides.get(node, side) == side for node, side in scopes.get(name, ()))
-        ]
-        return min(_NO_WORK, _NO_WORK_BESIDE_OTHERS / max(len(beside), 1)) * sum(beside)
-
+    shares = work_shares(graph, macs)
+    least = min(_NO_WORK, _NO_WORK_BESIDE_OTHERS / max(len(macs), 1))
     result = dict(decisions)
     for name, decision in decisions.items():
         if decision.pinned or not decision.is_quantized:
             continue
         if name in exact:
             result[name] = decision.in_float(exact[name], float_type="fp32")
-        elif macs.get(name, math.inf) < least(tuple(scopes.get(name, ()))):
+        elif shares.get(name, 1) < least and any(macs.values()):
             result[name] = decision.in_float(
                 f"it has next to no work for {decision.format} to save"
             )
     return result
+
+
+def work_shares(graph: Graph, macs: Mapping[str, int]) -> dict[str, float]:
+    """Each layer's, of the layers that run when it does, and not in an If's other side."""
+    scopes = scopes_of(graph)[0]
+
+    @functools.cache
+    def total(scope: tuple[Branch, ...]) -> int:
+        sides = dict(scope)
+        return sum(
+            count
+            for name, count in macs.items()
+            if all(sides.get(node, side) == side for node, side in scopes.get(name, ()))
+        )
+
+    return {name: count / (total(tuple(scopes.get(name, ()))) or 1) for name, count in macs.items()}
 
 
 def without_unseen(

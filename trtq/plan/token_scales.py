@@ -31,7 +31,6 @@ from trtq.targets.formats import INT8, SCALINGS, STATIC, QuantSpec
 
 TOKEN_SCALE = np.asarray(np.float16(1 / 127), np.float32)
 _LEAST_PEAK = 2.0**-10  # keeps a row of zeros finite, and is no epsilon that would need FP32
-_AXES_AS_INPUT = 18  # the opset
 _MOST_AXES = 6  # a butterfly adds two, and TensorRT takes eight
 
 
@@ -190,11 +189,7 @@ def _scale_tokens(graph: Graph, layer: Weighted, balance: Balance) -> tuple[gs.T
         tensor = write("Mul", tensor, factors) if (factors != 1).any() else tensor
         if balance.is_rotated:
             tensor = rotation.write_butterflies(write, tensor, _rank(layer), width)
-    magnitudes, last = write("Abs", tensor), _rank(layer) - 1
-    if graph.opset >= _AXES_AS_INPUT:
-        peaks = write("ReduceMax", magnitudes, write.ints(last))
-    else:
-        peaks = write("ReduceMax", magnitudes, axes=[last])
+    peaks = write.reduce("ReduceMax", write("Abs", tensor), [_rank(layer) - 1])
     peaks = write("Max", peaks, _LEAST_PEAK)
     tokens = write("Div", tensor, peaks)
     tokens.shape = layer.data.shape

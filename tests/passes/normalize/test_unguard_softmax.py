@@ -42,6 +42,20 @@ def test_the_block_is_quantized_whole_and_masked_rows_stay_as_they_were(kind):
     assert sqnr(want[:, -1], got[:, -1]) > (22 if kind == "finite" else 35)
 
 
+@pytest.mark.parametrize("options", [{"target": "8.6"}, {"fp8": True, "include": "scores"}])
+def test_it_holds_for_tensorrt_8_and_in_fp8(options):
+    guarded("infinite")
+    quantize(min_sqnr=10, **options)
+    (want,), (got,) = run("model.onnx"), run("int8.onnx")
+    assert sqnr(want, got) > 18 and sqnr(want[:, -1], got[:, -1]) > 30
+
+
+def test_the_compiler_fuses_it_in_int8():
+    guarded("infinite")
+    report = trtq.build("model.onnx", int8=True, calib="calib.npz", include="scores")
+    assert report.engine.int8_mac_share == 1 and report.fallback is None
+
+
 def test_two_masks_that_may_sum_to_infinity_keep_the_test():
     net = Net()
     mask = net.input("m", (1, 1, 1, TOKENS))

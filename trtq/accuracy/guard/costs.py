@@ -11,6 +11,7 @@ from trtq.graph.ir import Graph
 from trtq.graph.layers import weighted
 from trtq.graph.signature import Shape
 from trtq.plan.plan import Plan
+from trtq.plan.protection import work_shares
 
 _BITS_OF_FLOAT = 16
 # What the conversions around a depthwise layer count for, since TensorRT-RTX makes them anyway.
@@ -24,6 +25,11 @@ class SparingCosts:
     # What it reads and writes. Beside quantized layers, each tensor is converted or written twice.
     tensors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     growth: Mapping[str, float] = field(default_factory=dict)  # of weights in blocks, in bytes
+    work: Mapping[str, float] = field(default_factory=dict)  # of the layers that run with it
+
+    def work_in(self, plan: Plan) -> Mapping[str, float]:
+        total = sum(plan.layer_macs.values()) or 1
+        return self.work or {name: count / total for name, count in plan.layer_macs.items()}
 
     def conversions(self, layers: Iterable[str]) -> float:
         shares = {name: x for each in layers for name, x in self.tensors.get(each, {}).items()}
@@ -51,4 +57,5 @@ def sparing_costs(graph: Graph, plan: Plan, shapes: Mapping[str, Shape]) -> Spar
             for name, each in sizes.items()
         },
         {name: (wide - narrow) / planned for name, (narrow, wide) in bits.items()},
+        work_shares(graph, plan.layer_macs),
     )

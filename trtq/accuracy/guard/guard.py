@@ -367,7 +367,7 @@ def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) ->
         reason = f"spared: it causes much error for its size, within a budget of {budget}"
         return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
     harmful = search.cheap_and_harmful(plan, other_noise, costs)
-    costless = search.without_work(plan, harmful)
+    costless = search.without_work(plan, harmful, costs)
     least_gain_db = NOISE_DB if start.sqnr_db < _POOR_DB else search.WORTHWHILE_DB
     trials = []
     if harmful != costless and _may_gain(start, harmful, other_noise, least_gain_db):

@@ -31,13 +31,13 @@ T = TypeVar("T")
 def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
     """The quantized layers that a search may move, by the noise they cause for what that costs."""
     free = {name: d for name, d in plan.layers.items() if d.is_quantized and not d.pinned}
-    total = sum(plan.layer_macs.values()) + 1
+    work = costs.work_in(plan)
 
     def cost(name: str) -> float:
         if name in costs.growth:
             return costs.growth[name]
         conversions = costs.conversions([name]) * MOST_MACS / MOST_CONVERSIONS
-        return (free[name].macs or 0) / total + conversions + _ONE_MORE_KERNEL
+        return work.get(name, 0.0) + conversions + _ONE_MORE_KERNEL
 
     return sorted(free, key=lambda name: -(free[name].noise or 0) / cost(name))
 
@@ -50,12 +50,11 @@ def cheap_and_harmful(
     `other_noise` is predicted noise that no layer answers for.
     """
     noise = {name: plan.layers[name].noise or 0.0 for name in plan.quantized_layers}
-    macs = plan.layer_macs
-    budget, total = most_macs * sum(macs.values()), sum(noise.values()) + other_noise
+    work, total = costs.work_in(plan), sum(noise.values()) + other_noise
     most_conversions = max(MOST_CONVERSIONS, _FEW_LAYERS / max(len(noise), 1))
 
     def is_affordable(names: Sequence[str]) -> bool:
-        has_little_work = sum(macs[name] for name in names) <= budget
+        has_little_work = sum(work[name] for name in names) <= most_macs
         return has_little_work and costs.conversions(names) <= most_conversions
 
     affordable = [name for name in ranked(plan, costs) if noise[name] and is_affordable([name])]
@@ -68,7 +67,7 @@ def cheap_and_harmful(
     )
     best = max(choices, key=lambda choice: sum(noise[name] for name in choice))
     left = total - sum(noise[name] for name in best)
-    shares = {name: _LEAST_SHARE + macs[name] / (sum(macs.values()) or 1) for name in best}
+    shares = {name: _LEAST_SHARE + work[name] for name in best}
     return [name for name in best if noise[name] > shares[name] * left]
 
 
@@ -84,14 +83,14 @@ def harmful_for_their_size(plan: Plan, costs: SparingCosts) -> list[str]:
     return chosen
 
 
-def without_work(plan: Plan, names: list[str]) -> list[str]:
+def without_work(plan: Plan, names: list[str], costs: SparingCosts) -> list[str]:
     """Those of `names` that cost nothing to spare, such as a classifier's last layer.
 
     Their inputs are so small that calibration sees little of their tails, and one clipped value
     can ruin a sample. So they are worth more than the held-out samples show.
     """
-    total = sum(plan.layer_macs.values())
-    return [name for name in names if (plan.layers[name].macs or 0) < _NO_WORK * total]
+    work = costs.work_in(plan)
+    return [name for name in names if work[name] < _NO_WORK]
 
 
 def fewest_to_move(

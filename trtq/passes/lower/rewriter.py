@@ -12,7 +12,6 @@ from trtq.graph.protos import onnx_type
 from trtq.graph.writer import Writer
 
 TO_THE_END = np.iinfo(np.int32).max  # of a Slice; TensorRT 8 has no larger integer
-_FIRST_WITH_AXES_INPUT = 18  # ReduceSum has had it since 13
 
 
 class Rewriter(Writer):
@@ -45,11 +44,6 @@ class Rewriter(Writer):
         result = self("Cast", tensor, to=onnx_type(dtype))
         result.dtype = np.dtype(dtype)
         return result
-
-    def reduce(self, op: str, tensor: gs.Tensor, axes: list[int], **attrs: Any) -> gs.Variable:
-        if op == "ReduceSum" or self.graph.opset >= _FIRST_WITH_AXES_INPUT:
-            return self(op, tensor, self.ints(*axes), **attrs)
-        return self(op, tensor, axes=axes, **attrs)
 
 
 def origin_of(name: str, own_names: set[str]) -> str:

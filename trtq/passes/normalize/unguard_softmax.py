@@ -115,5 +115,5 @@ def _zero_masked_rows(graph: Graph, masking: gs.Node, slot: int, mix: gs.Node) -
     is_open = write("Cast", write("GreaterOrEqual", mask, -_LARGEST), to=TensorProto.FLOAT)
     result = mix.outputs[0]
     mix.outputs[0] = gs.Variable(graph.fresh(f"{result.name}/all_rows"), result.dtype, result.shape)
-    has_a_key = write("ReduceMax", is_open, write.ints(-1))
+    has_a_key = write.reduce("ReduceMax", is_open, [-1])
     graph.add_node("Mul", [mix.outputs[0], has_a_key], [result])
