@@ -219,5 +219,5 @@ def test_only_the_calibrators_extras_compile_and_each_extra_is_in_the_readme():
     compiling = {name for name, needs in extras.items() if "pycuda" in needs}
     assert compiling == {"implicit", "implicit-cu12", "pycuda"}
     assert all("<13" in needs for name, needs in extras.items() if name.endswith("cu12"))
-    readme = (REPOSITORY / "README.md").read_text()
-    assert [name for name in extras.keys() - {"dev"} if f'".[{name}]"' not in readme] == []
+    manual = (REPOSITORY / "docs/install.md").read_text()
+    assert [name for name in extras.keys() - {"dev"} if f'".[{name}]"' not in manual] == []
