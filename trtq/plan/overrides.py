@@ -125,6 +125,8 @@ def warn_of_idle_excludes(
         return
     defaults = default_decisions(graph, stored.format if stored else format)
     layers = [name for name, decision in defaults.items() if decision.is_quantized]
+    if not format.is_for_weights_alone:
+        layers += [name for block in attention_blocks(graph) for name in block.products]
     layers += stored.quantized_layers if stored else []
     quantized = {*layers, *(() if format.is_for_weights_alone else residual_adds(graph, layers))}
     ops = {name: d.op for name, d in defaults.items()} | {n.name: n.op for n in graph.nodes}
@@ -190,7 +192,7 @@ def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:
             is_layer = name in nodes and can_be_quantized(nodes[name])
             if objection := why_not(nodes[name], decision.format) if is_layer else default.reason:
                 raise InputError(f"{origin}: {name!r} cannot be {decision.format} ({objection}).")
-            spec = decision.activations
+            spec = decision.unfused or decision.activations
             if spec and spec.per_token and (objection := why_not_per_token(nodes[name], spec)):
                 raise InputError(f"{origin}: {name!r} cannot be {spec.scaling} ({objection}).")
             block_size = decision.weight.block_size if decision.weight else plan.block_size
