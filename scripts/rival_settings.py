@@ -15,8 +15,7 @@ import tempfile
 from pathlib import Path
 
 from reference.processes import measure, print_table, quantizer, score
-from reference.rival import TRANSFORMERS
-from reference.suites import SUITES
+from reference.suites import SUITES, TRANSFORMERS
 
 SAMPLES = 40
 FOR_ALL = ("ONNX Runtime", "ONNX Runtime: percentile", "ModelOpt", "ModelOpt: max layers fp32")

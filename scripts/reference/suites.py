@@ -19,8 +19,11 @@ TITLES = {
     "yolo": "YOLOv8n",
     "smollm2": "SmolLM2",
 }
-# In INT8, by rival_settings.py. A rival that is not listed is best on its defaults.
-BEST: dict[str, dict[str, str]] = {}
+TRANSFORMERS = ("vit", "minilm", "distilgpt2")
+# In INT8, by rival_settings.py on EfficientNet and MiniLM. The others keep their defaults.
+_FOR_CONVNETS = {"ONNX Runtime": "percentile", "NNCF": "minmax full"}
+_FOR_TRANSFORMERS = {"ONNX Runtime": "percentile", "ModelOpt": "max layers fp32"}
+BEST = {model: _FOR_TRANSFORMERS if model in TRANSFORMERS else _FOR_CONVNETS for model in TITLES}
 
 
 class Suite(NamedTuple):

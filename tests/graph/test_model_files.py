@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import trtq
+from tests.nets import small_cnn
 from tests.token_models import save_encoder, save_tokenizer, sentences
 from trtq.errors import InputError
 from trtq.graph.source import open_model
@@ -70,7 +71,7 @@ def test_a_hub_model_comes_with_its_weights_and_its_tokenizer_and_no_code(hub):
     save_tokenizer("remote/org/net")
     Path("remote/org/net/modeling.py").touch()
     report = trtq.quantize("hf://org/net/onnx/model.onnx", calib=sentences(8), fast=True)
-    assert (report.model, report.output) == ("hf://org/net/onnx/model.onnx", "model.int8.onnx")
+    assert (report.model, report.output) == ("hf://org/net/onnx/model.onnx", "net.int8.onnx")
     assert not list(Path("copies").rglob("*.py"))
     assert open_model("hf://org/net").name == report.model
     assert trtq.quantize(save_encoder(), calib=sentences(8), preprocess="org/net", fast=True)
@@ -93,3 +94,11 @@ def test_an_address_that_leads_to_no_model(hub, given, words):
     Path("remote/org/torch/config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(InputError, match=words):
         open_model(given)
+
+
+def test_two_folders_models_do_not_share_an_output():
+    for seed, folder in enumerate(("encoder", "decoder")):
+        Path(folder).mkdir()
+        small_cnn(seed=seed).rename(f"{folder}/model.onnx")
+        assert trtq.quantize(folder, calib="calib.npz").output == f"{folder}.int8.onnx"
+    assert trtq.quantize("encoder/model.onnx").calibration.source == "cache"

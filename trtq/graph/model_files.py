@@ -19,6 +19,12 @@ _NAMES_SHOWN = 8
 class ModelFile:
     path: Path
     address: HubAddress | None = None  # if `path` is a copy of a file on the hub
+    holder: str = ""  # the name of the folder or the repository that the user gave
+
+    @property
+    def stem(self) -> str:
+        """Exporters call every file model.onnx, so then its holder names the outputs."""
+        return self.holder if self.holder and self.path.stem == "model" else self.path.stem
 
     @property
     def name(self) -> str:
@@ -43,7 +49,7 @@ def find_model_file(path: Path) -> ModelFile:
     if not (models := _models_among(names)):
         advice = how_to_export(str(path), names, path / "config.json")
         raise InputError(f"the folder {path} has no ONNX model. {advice}")
-    return ModelFile(path / _the_only(models, str(path)))
+    return ModelFile(path / _the_only(models, str(path)), holder=Path(os.path.abspath(path)).name)
 
 
 def _from_the_hub(text: str) -> ModelFile:
@@ -59,7 +65,7 @@ def _from_the_hub(text: str) -> ModelFile:
     root = address.fetch([address.path, *processor_files_in(PurePosixPath(address.path).parent)])
     if not os.path.isfile(root / address.path):
         raise _not_on_the_hub(address)
-    return ModelFile(root / address.path, address)
+    return ModelFile(root / address.path, address, address.repository.partition("/")[2])
 
 
 def _hub_models(address: HubAddress) -> list[str]:

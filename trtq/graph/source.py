@@ -79,6 +79,7 @@ class ModelSource:
     frozen: tuple[FrozenInput, ...] = ()
     unfrozen: ModelSource | None = None  # the user's model, if --freeze made this one of it
     address: HubAddress | None = None  # if `path` is a copy of a file on the hub
+    stem: str = "model"  # for the names of outputs
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -98,11 +99,6 @@ class ModelSource:
         folder = self.path.parent
         return (folder, folder / os.pardir) if folder.absolute().name == "onnx" else (folder,)
 
-    @property
-    def stem(self) -> str:
-        """For the names of outputs."""
-        return "model" if self.path is None else self.path.stem
-
 
 def open_model(given: object, argument: str = "model") -> ModelSource:
     """`given` is a path, a folder, an `hf://` address, a file's bytes, a ModelProto or a
@@ -114,11 +110,11 @@ def open_model(given: object, argument: str = "model") -> ModelSource:
     if isinstance(given, (str, os.PathLike)):
         found = find_model_file(as_path(given, argument))
         path, address, name, folder = found.path, found.address, found.name, found.path.parent
-        model, digest = _parse(_read(path), name)
+        (model, digest), stem = _parse(_read(path), name), found.stem
         found.fetch_beside(_external_locations(model) if address else ())
     else:
         path, address, name, folder = None, None, IN_MEMORY, Path()
-        model, digest = _parse(_serialized(given, argument), name)
+        (model, digest), stem = _parse(_serialized(given, argument), name), ModelSource.stem
     try:
         _check_nesting(model.graph, 0)
         check_sparse_sizes(model)
@@ -140,7 +136,16 @@ def open_model(given: object, argument: str = "model") -> ModelSource:
     skeleton = onnx.ModelProto.FromString(model.SerializeToString())  # frees the parsed weights
     read = tuple(files) if path is None else (path, *files)
     return ModelSource(
-        path, read, digest.hexdigest(), content, inputs, outputs, skeleton, weights, address=address
+        path,
+        read,
+        digest.hexdigest(),
+        content,
+        inputs,
+        outputs,
+        skeleton,
+        weights,
+        address=address,
+        stem=stem,
     )
 
 

@@ -155,8 +155,11 @@ def _accuracy(accuracy: Accuracy) -> list[tuple[str, str]]:
         rows.append(("KL", f"{accuracy.kl:.2g} from the float model's classes"))
     if accuracy.task is not None:
         rows.append(("Task", task_score(accuracy.task)))
-    is_own = accuracy.agreement is None or accuracy.agreement.value != accuracy.metric
-    if accuracy.metric is not None and is_own:
+    shown = (
+        accuracy.agreement and accuracy.agreement.value,
+        accuracy.task and accuracy.task.quantized,
+    )
+    if accuracy.metric is not None and accuracy.metric not in shown:
         before = (
             "" if accuracy.float_metric is None else f"; float gives {accuracy.float_metric:.6g}"
         )
@@ -177,11 +180,12 @@ def agreement(found: Agreement) -> str:
 
 
 def task_score(score: TaskScore) -> str:
-    digits = ".2f" if score.name == "perplexity" else ".3f"
+    digits, noun = (2, "token") if score.name == "perplexity" else (3, "sample")
+    change = round(score.quantized - score.float, digits) or 0.0
     return (
-        f"{score.name} {score.quantized:{digits}} ± {score.standard_error:{digits}}, and in float "
-        f"{score.float:{digits}}: a change of {score.quantized - score.float:+{digits}} ± "
-        f"{score.error_of_change:{digits}}, over {score.count:,}"
+        f"{score.name} {score.quantized:.{digits}f} ± {score.standard_error:.{digits}f}, and in "
+        f"float {score.float:.{digits}f}: a change of {change:+.{digits}f} ± "
+        f"{score.error_of_change:.{digits}f}, over {counted(score.count, noun)}"
     )
 
 

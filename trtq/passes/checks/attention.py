@@ -81,7 +81,7 @@ def _block_problems(scores: gs.Node, mix: gs.Node, target: Target) -> Iterator[P
     remedy = "Give Q, K, V and the probabilities pairs of one format, or none."
     if _is_guarded(mix.inputs[0]):
         problem = f"its attention block has a test for NaN after the Softmax, {_APART}"
-        remedy = 'Export it with attn_implementation="eager", or leave the two products in float.'
+        remedy = "Quantize the float model with trtq, which takes that test out."
         yield warning("attention-guarded", problem, remedy)
     elif bare:
         problem = f"its attention block has no pair on {' or '.join(bare)}, {_APART}"
