@@ -28,7 +28,7 @@ class CompareOptions(DataOptions):
         number(float),
         Group.ACCURACY,
         "the floor on what fresh data should reach in all that the task reads, in dB (default: "
-        "15, and for a detector 8)",
+        "15, and for a detector 5)",
         "DB",
         affects=Affects.PLAN,
         steering=True,

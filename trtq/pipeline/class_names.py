@@ -23,10 +23,10 @@ def namer_for(source: ModelSource, options: DataOptions) -> Namer:
         except TrtqError:
             return None
 
-    def token(number: int) -> str:
-        if tokenizer() is None or not 0 <= number < len(tokenizer()):
-            return f" #{number}"
-        return str(tokenizer().decode([number]))
+    def text(tokens: list[int]) -> str:
+        if tokenizer() is None or not all(0 <= each < len(tokenizer()) for each in tokens):
+            return " ".join(f"#{each}" for each in tokens)
+        return str(tokenizer().decode(tokens))
 
     names = class_names_of(source) or {}
-    return Namer(lambda number: names.get(number, f"class {number}"), token)
+    return Namer(lambda number: names.get(number, f"class {number}"), text)

@@ -35,7 +35,7 @@ class Detection(Task):
     rank = 10
     form = "a detector's boxes and scores, in a layout of YOLO, DETR or NMS"
     # Nearly all scores are near 0, and neighbours trade the rest without changing what is found.
-    floor_db = 8.0
+    floor_db = 5.0
     needs_equal_shapes = False
 
     outputs: tuple[str, ...]

@@ -65,11 +65,11 @@ class LanguageModel(ClassScores):
         return _PerplexityTally(self) if self.is_causal else super().tally()
 
     def name_of(self, answer: int, namer: Namer) -> str:
-        return namer.of_token(answer)
+        return namer.of_tokens([answer])
 
     def place(self, case: Case, row: int, position: int, namer: Namer) -> str:
         context = case.feed[self.token_ids][row, : position + 1][-_TOKENS_OF_CONTEXT:]
-        return "".join(namer.of_token(int(token)) for token in context)
+        return namer.of_tokens(context.tolist())
 
 
 class _PerplexityTally(DivergenceTally):

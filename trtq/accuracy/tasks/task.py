@@ -27,7 +27,7 @@ Tensors: TypeAlias = Mapping[str, gs.Tensor]
 
 class Namer(NamedTuple):
     of_class: Callable[[int], str]
-    of_token: Callable[[int], str]
+    of_tokens: Callable[[list[int]], str]  # together, since a character may take several
 
 
 @dataclass(frozen=True, kw_only=True)
