@@ -48,15 +48,21 @@ class Trial:
         return self.scratch / f"{tool}.onnx"
 
     def run(self, tool: str) -> None:
-        settings = BEST.get(self.model, {}).get(tool, "") if self.format == "int8" else ""
-        if tool == MIN_MAX:
-            self.costs[BASELINE] = self._quantize(tool, "")
-        is_done = tool == MIN_MAX and not settings
-        self.costs[tool] = self.costs[BASELINE] if is_done else self._quantize(tool, settings)
+        """A rival that fails on its best settings gets its defaults, or else no figures."""
+        best = BEST[self.model].get(tool) if self.format == "int8" else None
+        if tool == MIN_MAX and best:
+            self.costs[BASELINE] = self._quantize(tool)
+        for named in [f"{tool}: {best}", tool] if best else [tool]:
+            cost = self._quantize(named)
+            if not cost.code:
+                self.costs[tool] = cost
+                return
+            print(f"{named} fails on {self.model}: {cost.errors[-300:]}", file=sys.stderr)
 
-    def _quantize(self, tool: str, settings: str) -> Cost:
-        named = f"{tool}: {settings}" if settings else tool
-        return measure(quantizer(named, self.lab, self.model, self.result(tool), self.format))
+    def _quantize(self, named: str) -> Cost:
+        tool = named.partition(":")[0]
+        command = quantizer(named, self.lab, self.model, self.result(tool), self.format)
+        return measure(command, check=tool not in RIVALS)
 
 
 def cost_column(costs: dict[str, Cost]) -> Column:
@@ -147,7 +153,8 @@ def columns(trial: Trial, arguments: argparse.Namespace) -> list[Column]:
         trial.run(tool)
     if not arguments.accuracy:
         return [cost_column(trial.costs)]
-    trial.scores = {tool: score(trial.lab, trial.model, trial.result(tool)) for tool in tools}
+    for tool in filter(trial.costs.__contains__, tools):
+        trial.scores[tool] = score(trial.lab, trial.model, trial.result(tool))
     return [metric_column(trial), decibel_column(trial), cost_column(trial.costs)]
 
 
