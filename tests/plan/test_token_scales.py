@@ -167,6 +167,32 @@ def test_a_plan_cannot_ask_it_of_a_convolution():
         quantize(plan=with_scalings(first="per_token"))
 
 
+def test_a_pruned_weight_keeps_its_zeros():
+    encoder()
+    model = onnx.load("model.onnx")
+    names = {node.input[1] for node in model.graph.node if node.name in ("v", "down")}
+    for tensor in (each for each in model.graph.initializer if each.name in names):
+        weight = onnx.numpy_helper.to_array(tensor).copy()
+        weight[::2] = 0
+        tensor.CopyFrom(onnx.numpy_helper.from_array(weight, tensor.name))
+    onnx.save(model, "model.onnx")
+    quantize(exclude="scores", include=["v", "down"])
+    result = Result()
+    for name in "v", "down":
+        assert not result.constants[result.dq(name, 1).input[0]][::2].any()
+
+
+def test_a_plan_that_is_edited_to_fuse_attention_gets_no_fold():
+    encoder()
+    quantize(exclude="scores", save_plan="plan.json")
+    plan = json.loads(Path("plan.json").read_text())
+    for layer in plan["layers"]:
+        layer["precision"] = "int8"
+    Path("plan.json").write_text(json.dumps(plan))
+    assert scalings(quantize(plan="plan.json", calib=None))["out"] == "static"
+    assert worst_sqnr() > 22
+
+
 def test_an_accurate_model_computes_no_scale():
     net = Net(runs=16, spread=1)
     x = net.op("LayerNormalization", net.input("x", (1, TOKENS, 32)), np.ones(32))

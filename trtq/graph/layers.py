@@ -127,6 +127,11 @@ def weighted(node: gs.Node) -> Weighted | None:
     return Weighted(node, slots[0]) if weight.dtype == np.float32 and all(weight.shape) else None
 
 
+def is_pruned(weight: Array) -> bool:
+    """TensorRT's sparse kernels need such a weight's zeros where they are."""
+    return bool(2 * np.count_nonzero(weight) <= weight.size)
+
+
 def upsampling_factor(layer: Weighted) -> int | None:
     """How many outputs a ConvTranspose makes of each input, if its padding is known. It can then be
     written as a Conv with so many times the channels."""

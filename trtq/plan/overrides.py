@@ -14,7 +14,7 @@ from trtq.graph.modules import modules_of
 from trtq.options import QuantizeOptions
 from trtq.plan.attention import attention_blocks
 from trtq.plan.layer_formats import can_be_quantized, quantized_decision, why_not
-from trtq.plan.moves import to_float, to_quantized
+from trtq.plan.moves import to_float, to_quantized, with_fusable_projections
 from trtq.plan.placement import (
     default_decisions,
     edge_formats,
@@ -198,7 +198,7 @@ def checked_against(graph: Graph, plan: Plan, origin: str) -> Plan:
             block_size = decision.weight.block_size if decision.weight else plan.block_size
             decision = quantized_decision(decision, nodes[name], decision.format, block_size)
         layers[name] = decision
-    plan = replace(plan, layers=layers)
+    plan = with_fusable_projections(graph, replace(plan, layers=layers))
     ranges = plan.ranges
     for edge in planned_edges(graph, plan):
         if edge.tensor not in ranges:

@@ -57,9 +57,8 @@ class Balance:
         assert self.fold is not None
         result, columns = np.moveaxis(values, axis, -1).copy(), self.fold.columns.ravel()
         scaled = result[..., columns] * self.gains.astype(np.float32)
-        result[..., columns] = self.rotate(scaled.reshape(-1, len(columns)), 1).reshape(
-            scaled.shape
-        )
+        turned = self.rotate(scaled.reshape(-1, len(columns)), 1)
+        result[..., columns] = turned.reshape(scaled.shape)
         return np.ascontiguousarray(np.moveaxis(result, -1, axis))
 
     def edits(self, layer: str) -> tuple[Edit, ...]:
@@ -138,11 +137,8 @@ def apply_token_scales(
     graph: Graph, specs: Mapping[str, QuantSpec], recovery: Iterable[Adjustment]
 ) -> dict[str, str]:
     """Returns the nodes that it added, each with the layer that it serves."""
-    nodes, edits, added = (
-        graph.by_name(),
-        defaultdict[str | None, list[Edit]](list),
-        dict[str, str](),
-    )
+    nodes, added = graph.by_name(), dict[str, str]()
+    edits: dict[str | None, list[Edit]] = defaultdict(list)
     for adjustment in recovery:
         edits[adjustment.layer] += adjustment.edits
     layers = {name: Weighted(nodes[name], 1) for name in specs}

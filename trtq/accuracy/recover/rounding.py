@@ -19,7 +19,7 @@ from trtq.accuracy.recover.gptq import compensated
 from trtq.accuracy.recover.layer_inputs import LayerInputs
 from trtq.accuracy.recover.technique import MOST_LAYERS, Evidence, Needs, Recovered, Technique
 from trtq.graph.constants import size_of
-from trtq.graph.layers import Weighted
+from trtq.graph.layers import Weighted, is_pruned
 from trtq.graph.signature import Array
 from trtq.plan.edits import code_edit, narrowings
 from trtq.plan.plan import Edit
@@ -85,7 +85,7 @@ class WeightRounding(Technique):
             fits = []
             for layer in readers if inputs else ():
                 name, weight = layer.node.name, layer.weight.values
-                if 2 * np.count_nonzero(weight) <= weight.size:  # sparse kernels need its zeros
+                if is_pruned(weight):
                     continue
                 if name in folds:
                     weight = folds[name].folded(weight, layer.axis or 0)

@@ -29,11 +29,11 @@ from trtq.accuracy.recover.technique import (
 )
 from trtq.graph import operators as ops
 from trtq.graph.ir import constant_slot, made_by, producer
-from trtq.graph.layers import Weighted
+from trtq.graph.layers import Weighted, is_pruned
 from trtq.graph.signature import Array
-from trtq.plan.attention import attention_blocks
+from trtq.plan.attention import Block, attention_blocks
 from trtq.plan.plan import Adjustment
-from trtq.plan.precision import SAFE_PEAK
+from trtq.plan.precision import FP16_TINY, SAFE_PEAK
 from trtq.plan.token_scales import Balance, why_not_per_token
 from trtq.plan.value_columns import ValueColumns, value_columns
 from trtq.system.threads import each_layer
@@ -45,6 +45,7 @@ _LEAST_SHARE = 1e-3  # of the model's noise, that it must also remove
 _STEP_NOISE = 1 / (12 * INT8.largest**2)  # of a value in a range of 1
 _EXACT_BITS = 11  # that FP16 holds
 _LEAST_RMS = 1 / 16  # of the balanced tensor, which keeps its tokens far above their least scale
+_LEAST_GAIN = 12 * FP16_TINY  # a rotation divides it by up to sqrt(128)
 _LONGEST_NORM = 4  # nodes from its reduction to its result
 
 
@@ -58,24 +59,22 @@ class TokenScales(Technique):
         return Needs(tokens={layer.data.name for layer in able})
 
     def fit(self, evidence: Evidence, recovered: Recovered) -> None:
-        readers: dict[str, list[str]] = {}
-        for tensor in evidence.probe.tokens:
-            for layer in evidence.readers[tensor]:
-                if not why_not_per_token(layer.node, self.spec):
-                    readers.setdefault(tensor, []).append(layer.node.name)
+        readers = {
+            tensor: [layer.node.name for layer in evidence.readers[tensor]]
+            for tensor in evidence.probe.tokens
+            if all(map(self._suits, evidence.readers[tensor]))
+        }
         whole, tensors = sum(recovered.noises(evidence)), evidence.graph.all_tensors()
         is_needed = bool(recovered.inputs) or whole > _GOOD_ENOUGH
         blocks = {block.projection: block for block in attention_blocks(evidence.graph)}
 
         def fit_tensor(name: str) -> _Fit:
             block = blocks.get(readers[name][0]) if self.spec.rotated else None
-            fold = value_columns(evidence.graph, block, evidence.shapes) if block else None
-            fold = fold if fold and fold.layer not in evidence.locked else None
+            fold = _fold_for(evidence, block) if block else None
             return _Fit(evidence, recovered, name, readers[name], self.spec, fold)
 
-        for (name, layers), fit in zip(
-            readers.items(), each_layer(fit_tensor, readers), strict=True
-        ):
+        fits = each_layer(fit_tensor, readers)
+        for (name, layers), fit in zip(readers.items(), fits, strict=True):
             if not fit.is_usable:
                 continue
             before = _noise_so_far(recovered, name, layers)
@@ -89,6 +88,11 @@ class TokenScales(Technique):
             if is_better and is_needed:
                 recovered.inputs |= dict.fromkeys(layers, self.spec)
 
+    def _suits(self, layer: Weighted) -> bool:
+        if why_not_per_token(layer.node, self.spec):
+            return False
+        return not (self.spec.rotated and is_pruned(layer.weight.values))
+
     def _add(self, recovered: Recovered, layer: str, fit: _Fit) -> None:
         edits = fit.balance.edits(layer)
         recovered.adjustments.append(Adjustment(self.name, edits, layer, activations=self.spec))
@@ -100,6 +104,14 @@ class Rotation(TokenScales):
     name = "rotation"
     summary = "layers scaled by token and rotated"
     spec = ROTATED
+
+
+def _fold_for(evidence: Evidence, block: Block) -> ValueColumns | None:
+    """None where V is pruned, or a pair of the model's own counts on its values."""
+    fold = value_columns(evidence.graph, block, evidence.shapes)
+    if fold is None or fold.layer in evidence.locked or block.mix in evidence.locked:
+        return None
+    return None if is_pruned(evidence.graph.by_name()[fold.layer].inputs[1].values) else fold
 
 
 def _noise_so_far(recovered: Recovered, tensor: str, layers: Sequence[str]) -> float:
@@ -146,7 +158,8 @@ class _Fit:
         if fold:  # V itself may be far larger than any mean of it
             peak = evidence.peaks.get(nodes[fold.layer].outputs[0].name, 0.0)
             largest = max(largest, peak * self._gains.max())
-        self.is_usable = bool(np.isfinite(self.total) and largest < SAFE_PEAK)
+        fits_fp16 = largest < SAFE_PEAK and self.balance.gains.min() > _LEAST_GAIN
+        self.is_usable = bool(np.isfinite(self.total) and fits_fp16)
 
     def _scaled_for_fp16(self, gains: Array, smoothing: Array) -> Array:
         """Their common factor is free. The weights keep their size, if the tensor then fits."""
