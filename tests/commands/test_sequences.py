@@ -119,8 +119,7 @@ class Compiler:
         self.is_real, self.sources, self._call = is_real, {}, builder._call
 
     def __call__(self, function, order, on_event):
-        if function == "run_parse":
-            return self._call(function, order, on_event) if self.is_real else None
+        assert function == "run_build"
         graph = onnx.load(order.onnx).graph
         parts = [*graph.input, *graph.output, *graph.node]
         parts += sorted(graph.initializer, key=lambda tensor: tensor.name)

@@ -109,8 +109,10 @@ def _server(version):
 
 def _serve(module, cuda):
     # cuda-bindings prefers a driver that is already loaded to one in the system's folders.
-    for name in ("tests.doubles.driver", module, cuda, "trtq.graph.source"):
+    # What is imported here need not be again in each test's fork.
+    for name in ("tests.doubles.driver", module, cuda, "tests.nets", "trtq.commands.build"):
         importlib.import_module(name)
+    sys.modules["trtq.engine.building"].require_parsed = lambda *_: None  # as conftest.py does
     for line in sys.stdin:
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

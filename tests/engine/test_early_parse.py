@@ -9,6 +9,7 @@ from tests.nets import Net
 from tests.passes.lower.test_branches import scan_after_a_layer
 
 
+@pytest.mark.parses_first
 def test_what_only_the_parser_knows_stops_a_build_before_calibrating():
     net = Net()
     scales = net.const([1, 2, 2, 2])

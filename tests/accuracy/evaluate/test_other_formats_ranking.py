@@ -31,7 +31,7 @@ def test_a_tensor_that_is_read_in_two_formats_has_two_errors():
     net = Net(spread=3)
     x = net.input()
     net.save(net.op("Add", net.conv(x, size=7, name="wide"), net.conv(x, name="narrow")))
-    trtq.quantize("model.onnx", "both.onnx", fp8=True, **QUICK)
+    trtq.quantize("model.onnx", "both.onnx", fp8=True, target="blackwell", **QUICK)
     narrow, wide = trtq.compare("model.onnx", "both.onnx", data="calib.npz").layers
     assert (narrow.precision, wide.precision) == ("fp8", "int8")
     assert wide.sqnr_db > narrow.sqnr_db + 5

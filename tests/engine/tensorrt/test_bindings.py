@@ -37,6 +37,7 @@ WEAK_TYPING = {
     "config.set_calibration_profile",
     "layer.precision",
     "layer.set_output_type",
+    "tensor.set_dynamic_range",
     "trt.IInt8EntropyCalibrator2",
     "trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH",
 }

@@ -187,7 +187,14 @@ def test_a_model_gets_the_opset_and_operators_of_its_version(target, opset, kept
 
 @pytest.mark.parametrize(
     ("given", "name"),
-    [("10.3.0.30", "10.3"), ("10", "trt10"), ("8", "trt8"), ("11", "11.0"), ("RTX", "rtx")],
+    [
+        ("10.3.0.30", "10.3.0.30"),
+        ("10.3", "10.3"),
+        ("10", "trt10"),
+        ("8", "trt8"),
+        ("11", "11.0"),
+        ("RTX", "rtx"),
+    ],
 )
 def test_ways_to_write_a_target(given, name):
     assert trtq.QuantizeOptions(target=given).target == name

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import importlib.metadata
 import sys
 from dataclasses import dataclass
 
@@ -131,9 +130,11 @@ def bindings_are_too_new(driver: Driver) -> bool:
 
 
 def installed_version(distribution: str) -> str | None:
+    from importlib import metadata  # slow, and a build's child process does not need it
+
     try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
         return None
 
 

@@ -97,7 +97,9 @@ def pin(
 
 def set_scales(network: Any, scales: Mapping[str, float]) -> None:
     """What a calibrator does with a table, with no need of one."""
-    results = (x.get_output(i) for x in _layers_of(network) for i in range(x.num_outputs))
+    results = (
+        layer.get_output(i) for layer in _layers_of(network) for i in range(layer.num_outputs)
+    )
     for tensor in (*inputs_of(network), *results):
         if tensor is not None and tensor.name in scales:
             amax = _LARGEST_CODE * scales[tensor.name]
