@@ -183,3 +183,15 @@ def test_a_layer_whose_tensors_would_cost_many_conversions_is_not_spared():
 def test_neighbours_in_float_share_their_conversions():
     costs = SparingCosts({"first": {"a": 0.25, "b": 0.5}, "second": {"b": 0.5, "c": 0.125}})
     assert costs.conversions(["first", "second"]) == 0.875
+
+
+@pytest.mark.parametrize(("stem_macs", "is_spared"), [(5, True), (200, False)])
+def test_a_cheap_layer_is_not_taken_back_at_a_great_loss(stem_macs, is_spared):
+    """The predictions are 10 dB too gloomy, so trials decide. The floor needs only `second`."""
+    plan = plan_of(stem=(stem_macs, 0.15), second=(400, 0.3), body=(1000, 0.02))
+
+    def noise(plan):
+        is_second = "second" in plan.quantized_layers
+        return 0.04 + FLOAT_NOISE if is_second else noise_of(plan) / 10
+
+    assert held(guard(noise=noise), plan).plan.layers["stem"].spared == is_spared

@@ -214,9 +214,13 @@ class Guard:
 
         # Predicted noise says little of a metric, or where it was far off. Then trials decide.
         if start.low_db >= self._floor or abs(start.excess_db) > FAR_OFF_DB:
-            needed = search.fewest_needed(
-                order[:count], lambda some: shortfall_db(moving(some)) <= 0, _TRIALS_TO_TAKE_BACK
-            )
+            found = tried[count]
+
+            def is_enough(steps: list[Remedy]) -> bool:
+                trial = moving(steps)
+                return shortfall_db(trial) <= 0 and not _is_a_poor_trade(found, trial)
+
+            needed = search.fewest_needed(order[:count], is_enough, _TRIALS_TO_TAKE_BACK)
             tried[count] = moving(needed) if len(needed) < count else tried[count]
         return self._unless_for_nothing(tried[count], [tried[each] for each in sorted(tried)])
 
@@ -357,6 +361,13 @@ class Guard:
             f"the accuracy target cannot be met: {missed}, {state}.",
             f"Nothing was written. {advice[0].upper()}{advice[1:]}.",
         )
+
+
+def _is_a_poor_trade(found: Measured, fewer: Measured) -> bool:
+    """Whether `fewer` takes back layers that are worth sparing: little work for much error."""
+    work = fewer.plan.quantized_share - found.plan.quantized_share
+    is_harmful = found.sqnr_db - fewer.sqnr_db >= search.WORTHWHILE_DB
+    return 0 < work <= search.MOST_MACS and is_harmful and not fewer.keeps_the_task
 
 
 def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
