@@ -9,6 +9,7 @@ import pytest
 from trtq.accuracy.guard.costs import SparingCosts
 from trtq.accuracy.guard.guard import Guard, MetricTarget
 from trtq.accuracy.guard.search import fewest_needed
+from trtq.accuracy.guard.sparing import Sparing
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
 from trtq.plan.plan import Decision, Plan, ScaleGroup
@@ -45,6 +46,14 @@ def guard(floor_db=15.0, metric=None, noise=noise_of):
         return Accuracy(sqnr_db=figure, outputs=(output,))
 
     return Guard(Graph(onnx.ModelProto(), 19), measure, floor_db, metric)
+
+
+def sparing(each, *arguments):
+    return Sparing(Graph(onnx.ModelProto(), 19), each.measure, *arguments)
+
+
+def spared(each, plan, *arguments):
+    return sparing(each, *arguments).by_measurement(each.measure(plan)).plan
 
 
 def held(each, plan):
@@ -127,9 +136,9 @@ def test_the_nodes_that_fp16_harms_are_found_in_few_trials(harmed):
 
 
 def test_a_cheap_layer_is_spared_only_if_that_measures_better():
-    assert guard().spare(guard().measure(PLAN), 0).plan.quantized_layers == ["body", "head"]
+    assert spared(guard(), PLAN).quantized_layers == ["body", "head"]
     unmoved = guard(noise=lambda _: 0.014)
-    assert unmoved.spare(unmoved.measure(PLAN), 0).plan == PLAN
+    assert spared(unmoved, PLAN) == PLAN
 
 
 @pytest.mark.parametrize(
@@ -139,7 +148,7 @@ def test_a_cheap_layer_is_spared_only_if_that_measures_better():
 def test_a_poorer_result_is_spared_a_layer_for_a_smaller_gain(start_db, gain_db, is_spared):
     before, after = 10 ** (-start_db / 10), 10 ** (-(start_db + gain_db) / 10)
     plan, each = plan_of(stem=(10, before - after), body=(1000, after)), guard()
-    assert each.spare(each.measure(plan), 0).plan.layers["stem"].spared == is_spared
+    assert spared(each, plan).layers["stem"].spared == is_spared
 
 
 @pytest.mark.parametrize(("unpredicted", "is_tried"), [(0.0, False), (0.01, True)])
@@ -151,7 +160,7 @@ def test_sparing_is_not_tried_if_it_could_not_gain_enough(unpredicted, is_tried)
         return noise_of(plan) + unpredicted * ("stem" in plan.quantized_layers)
 
     each = guard(noise=noise)
-    assert each.spare(each.measure(plan), 0).plan.layers["stem"].spared == is_tried
+    assert spared(each, plan).layers["stem"].spared == is_tried
     assert len(measured) == 1 + is_tried
 
 
@@ -170,12 +179,12 @@ def test_a_layer_whose_tensors_would_cost_many_conversions_is_not_spared():
     plan, each = plan_of(early=(10, 0.01), late=(10, 0.008), **others), guard(floor_db=0)
     costs = SparingCosts({"early": {"image": 0.1, "features": 0.2}, "late": {"vector": 0.01}})
 
-    def spared(*costs):
-        layers = each.spare(each.measure(plan), 0.0, *costs).plan.layers
+    def names(*costs):
+        layers = spared(each, plan, 0.0, *costs).layers
         return [name for name, decision in layers.items() if decision.spared]
 
-    assert spared() == ["early", "late"]
-    assert spared(costs) == ["late"]
+    assert names() == ["early", "late"]
+    assert names(costs) == ["late"]
     moved = guard(19).hold(each.measure(plan), costs).plan
     assert "early" in moved.quantized_layers and "late" not in moved.quantized_layers
 
@@ -195,3 +204,27 @@ def test_a_cheap_layer_is_not_taken_back_at_a_great_loss(stem_macs, is_spared):
         return 0.04 + FLOAT_NOISE if is_second else noise_of(plan) / 10
 
     assert held(guard(noise=noise), plan).plan.layers["stem"].spared == is_spared
+
+
+@pytest.mark.parametrize(
+    ("stem", "body", "error", "simulations", "is_taken"),
+    [
+        (0.01, 0.002, 1, 1, True),
+        (0.01, 0.002, 3, 1, False),  # the simulation does not bear the prediction out
+        (0.01, 0.002, 0.3, 1, False),
+        (0.003, 0.006, 1, 0, False),  # the gain is too near to what is needed
+        (0.001, 0.0001, 1, 0, False),  # the plan may be good enough as it is
+    ],
+)
+def test_only_the_spared_plan_is_simulated_where_sparing_plainly_pays(
+    stem, body, error, simulations, is_taken
+):
+    plan, measured = plan_of(stem=(10, stem), body=(1000, body)), []
+
+    def noise(plan):
+        measured.append(plan.quantized_layers)
+        return error * noise_of(plan)
+
+    found = sparing(guard(noise=noise)).by_prediction(plan)
+    assert measured == [["body"]] * simulations
+    assert (found is not None) == is_taken

@@ -14,7 +14,7 @@ import numpy as np
 
 from trtq.accuracy.evaluate.gradient import map_gradients, probe_runs
 from trtq.accuracy.evaluate.readout import Readout
-from trtq.accuracy.guard.guard import Measured
+from trtq.accuracy.guard.measured import Measured, predicted_noise
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape
 from trtq.plan.placement import quantized_edges
@@ -80,8 +80,7 @@ def focused(
 def blaming(start: Measured, layers: Sequence[str]) -> Measured:
     """`start`, with the noise that nothing predicted shared among `layers`."""
     plan = start.plan
-    predicted = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers)
-    excess = max(start.noise - predicted, 0.0)
+    excess = max(start.noise - predicted_noise(plan), 0.0)
     noises = {name: (plan.layers[name].noise or 0.0) + excess / len(layers) for name in layers}
     return Measured(_with_noises(plan, noises), start.accuracy)
 

@@ -6,7 +6,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from trtq.accuracy.guard.guard import NOISE_DB, Guard, Measured
+from trtq.accuracy.guard.guard import Guard
+from trtq.accuracy.guard.measured import NOISE_DB, Measured, predicted_noise
 from trtq.graph.ir import Graph
 from trtq.plan.attention import Block
 from trtq.plan.layer_formats import quantized_decision
@@ -48,7 +49,7 @@ def with_fused_attention(
 
 
 def _affordable(plan: Plan, blocks: Collection[Block], other_noise: float) -> list[Block]:
-    noise = sum(plan.layers[name].noise or 0.0 for name in plan.quantized_layers) + other_noise
+    noise = predicted_noise(plan) + other_noise
     growth = 10 ** (_PLANNED * _MOST_LOSS_DB[plan.format] / 10)
     room = max(growth * noise, 10 ** (-(_ACCURATE_DB + NOISE_DB) / 10)) - noise
     costs = {block: _noise_of_fusing(plan, block) for block in blocks if _is_open(plan, block)}

@@ -1,5 +1,4 @@
-"""Widen the nodes that FP16 harms, spare the few layers that hurt most, and move more to float
-until the targets hold.
+"""Widen the nodes that FP16 harms, and move layers to float until the targets hold.
 
 The guard only edits plans. Its caller says how one is measured.
 """
@@ -7,10 +6,8 @@ The guard only edits plans. Its caller says how one is measured.
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from trtq.accuracy.evaluate.goals import (
     ALLOW_IT,
@@ -20,66 +17,26 @@ from trtq.accuracy.evaluate.goals import (
     missed_floor,
     missed_metric,
 )
-from trtq.accuracy.evaluate.metrics import decibels
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import SparingCosts
+from trtq.accuracy.guard.measured import FAR_OFF_DB, NOISE_DB, Measured
 from trtq.accuracy.guard.steps import Remedy, label_for, steps_for, taking
 from trtq.errors import CheckError
 from trtq.graph.ir import Graph
-from trtq.plan.moves import to_float
 from trtq.plan.plan import Plan
 from trtq.results import Accuracy
 from trtq.system.progress import log
 
 HARDLY_ANY = 0.25  # of the MACs, as all that is quantized
-FAR_OFF_DB = 4.0  # between a plan's noise and its prediction
 MARGIN_DB = 0.25  # above the floor, since an engine differs a little from its simulation
-NOISE_DB = 1.0  # a smaller difference between two plans could be chance
 _HARMLESS_DB = 40.0  # FP16 that leaves this much is not worth widening further
 _MOST_WIDENED = 0.25  # of the MACs, unless a target needs more
-_POOR_DB = 25.0  # below it a task's answers change, so any gain beyond chance is worth sparing for
-_WORTH_THE_BYTES_DB = 0.5
-_ENOUGH_IF_IT_AGREES_DB, _AGREES = 30.0, 0.99
-# A poor result may give up this much of the MACs, where that gains this much more than the usual.
-_MOST_MACS_IF_POOR, _WORTH_MORE_MACS_DB = 0.09, 4.0
 _TRIALS_TO_TAKE_BACK = 12
 _LOOSER = 1.5  # which costs the activations 3.5 dB, so it wins only where clipping costs more
 # A metric's shortfall, as the dB that steer the search. They decide no verdict.
 _METRIC_MET_DB = -3.0
 _MOST_METRIC_DB = 10.0
 _NO_DROP_ALLOWED_DB = 6.0
-
-
-class Measured(NamedTuple):
-    plan: Plan
-    accuracy: Accuracy
-
-    @property
-    def sqnr_db(self) -> float:
-        return -math.inf if self.accuracy.sqnr_db is None else self.accuracy.sqnr_db
-
-    @property
-    def low_db(self) -> float:
-        """The figure that the floor is on."""
-        return -math.inf if self.accuracy.low_db is None else self.accuracy.low_db
-
-    @property
-    def noise(self) -> float:
-        """The mean over the readouts, which is what the gradient pass predicts."""
-        figures = [each.sqnr_db for each in self.accuracy.readouts] or [self.sqnr_db]
-        return statistics.fmean(10 ** (-each / 10) for each in figures)
-
-    @property
-    def excess_db(self) -> float:
-        """Of its noise over what was predicted."""
-        predicted = sum(self.plan.layers[name].noise or 0.0 for name in self.plan.quantized_layers)
-        return -decibels(predicted, self.noise)
-
-    @property
-    def keeps_the_task(self) -> bool:
-        """So that sparing would cost work for nothing."""
-        agrees = self.accuracy.agreement is not None and self.accuracy.agreement.value >= _AGREES
-        return self.sqnr_db >= (_ENOUGH_IF_IT_AGREES_DB if agrees else search.GOOD_ENOUGH_DB)
 
 
 @dataclass(frozen=True)
@@ -90,12 +47,6 @@ class MetricTarget:
     reference: float
     max_drop: float
     is_default: bool = False  # the user did not ask for it, and `reference` is the FP16 model's
-
-
-class _Trial(NamedTuple):
-    layers: list[str]
-    least_gain_db: float
-    reason: str = "spared: it causes much error for little work"
 
 
 class Guard:
@@ -148,26 +99,6 @@ class Guard:
         groups = tuple(each.widened(_LOOSER) for each in start.plan.groups)
         measured = self.measure(replace(start.plan, groups=groups), "Trying wider ranges")
         return measured if measured.sqnr_db - start.sqnr_db >= search.WORTHWHILE_DB else start
-
-    def spare(
-        self, start: Measured, other_noise: float, costs: SparingCosts = search.UNKNOWN_COSTS
-    ) -> Measured:
-        """Keep a few cheap, harmful layers in float, if that measures better.
-
-        `other_noise` is predicted noise that no layer answers for.
-        """
-        if start.keeps_the_task:
-            return start
-        usual = self._first_that_gains(start, start, _sparing_trials(start, other_noise, costs))
-        return self._first_that_gains(start, usual, _wider_trials(start, usual, other_noise, costs))
-
-    def _first_that_gains(self, start: Measured, best: Measured, trials: list[_Trial]) -> Measured:
-        for trial in trials:
-            plan = self._sparing(start.plan, trial.layers, trial.reason)
-            measured = self.measure(plan, f"Trying {len(trial.layers)} of the layers in float")
-            if measured.sqnr_db - best.sqnr_db >= trial.least_gain_db:
-                return measured
-        return best
 
     def hold(self, start: Measured, costs: SparingCosts = search.UNKNOWN_COSTS) -> Measured:
         """The plan with the least moved that meets the targets. Raises CheckError if none does."""
@@ -285,9 +216,6 @@ class Guard:
         search.fewest_needed(self._fp16_nodes(start.plan), try_widening)
         return best
 
-    def _sparing(self, plan: Plan, layers: list[str], reason: str) -> Plan:
-        return to_float(self._graph, plan, dict.fromkeys(layers, reason), spared=True)
-
     def _scored(self, measured: Measured) -> Measured:
         if self._metric is None or measured.accuracy.metric is not None:
             return measured
@@ -368,51 +296,6 @@ def _is_a_poor_trade(found: Measured, fewer: Measured) -> bool:
     work = fewer.plan.quantized_share - found.plan.quantized_share
     is_harmful = found.sqnr_db - fewer.sqnr_db >= search.WORTHWHILE_DB
     return 0 < work <= search.MOST_MACS and is_harmful and not fewer.keeps_the_task
-
-
-def _sparing_trials(start: Measured, other_noise: float, costs: SparingCosts) -> list[_Trial]:
-    plan = start.plan
-    if costs.growth:
-        layers = search.harmful_for_their_size(plan, costs)
-        budget = f"{search.MOST_GROWTH:.0%} more bytes in all"
-        reason = f"spared: it causes much error for its size, within a budget of {budget}"
-        return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
-    harmful = search.cheap_and_harmful(plan, other_noise, costs)
-    costless = search.without_work(plan, harmful, costs)
-    least_gain_db = NOISE_DB if start.sqnr_db < _POOR_DB else search.WORTHWHILE_DB
-    trials = []
-    if harmful != costless and _may_gain(start, harmful, other_noise, least_gain_db):
-        trials.append(_Trial(harmful, least_gain_db))
-    if costless:
-        trials.append(_Trial(costless, least_gain_db=0.0))
-    return trials
-
-
-def _wider_trials(
-    start: Measured, usual: Measured, other_noise: float, costs: SparingCosts
-) -> list[_Trial]:
-    """For a result that is still poor with the `usual` layers spared."""
-    if usual.sqnr_db >= _POOR_DB or costs.growth:
-        return []
-
-    def noise_left(quantized: Collection[str]) -> float:
-        return sum(start.plan.layers[name].noise or 0.0 for name in quantized) + other_noise
-
-    layers = search.cheap_and_harmful(start.plan, other_noise, costs, _MOST_MACS_IF_POOR)
-    left = noise_left(set(start.plan.quantized_layers).difference(layers))
-    is_promising = left < noise_left(usual.plan.quantized_layers) * 10 ** (
-        -_WORTH_MORE_MACS_DB / 10
-    )
-    return [_Trial(layers, _WORTH_MORE_MACS_DB)] if is_promising else []
-
-
-def _may_gain(start: Measured, layers: list[str], other_noise: float, gain_db: float) -> bool:
-    """Whether sparing `layers` would gain that much at best: if they cause twice what is predicted
-    of them, and all the noise that nothing predicted."""
-    noises = {name: start.plan.layers[name].noise or 0.0 for name in start.plan.quantized_layers}
-    measured, predicted = start.noise, sum(noises.values()) + other_noise
-    left = min(predicted, measured) * (1 - 2 * sum(noises[name] for name in layers) / predicted)
-    return left <= measured * 10 ** (-gain_db / 10)
 
 
 def _widened(plan: Plan, nodes: Collection[str]) -> Plan:

@@ -7,7 +7,9 @@ from trtq.accuracy.evaluate.goals import ALLOW_IT, MOST_DISAGREEMENT, missed_agr
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard.costs import sparing_costs
 from trtq.accuracy.guard.focus import blaming, focused
-from trtq.accuracy.guard.guard import Guard, Measured, MetricTarget
+from trtq.accuracy.guard.guard import Guard, MetricTarget
+from trtq.accuracy.guard.measured import Measured
+from trtq.accuracy.guard.sparing import Sparing
 from trtq.errors import CheckError
 from trtq.plan.complete import one_scale_layers
 from trtq.plan.moves import to_float
@@ -72,7 +74,7 @@ def _searched(variant: Variant, evaluator: Evaluator) -> Figure:
     costs = sparing_costs(graph, plan, evaluator.shapes)
     start = Measured(plan, evaluator.accuracy(variant))
     if coarse := one_scale_layers(plan, variant.target):
-        start = guard.spare(blaming(start, coarse), 0.0, costs)
+        start = Sparing(graph, guard.measure, costs=costs).by_measurement(blaming(start, coarse))
     start = focused(
         graph,
         start,

@@ -17,8 +17,10 @@ from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.guard import search
 from trtq.accuracy.guard.costs import sparing_costs
 from trtq.accuracy.guard.fused_attention import with_fused_attention
-from trtq.accuracy.guard.guard import FAR_OFF_DB, NOISE_DB, Guard, Measured
+from trtq.accuracy.guard.guard import Guard
 from trtq.accuracy.guard.hold import guard_for, meeting_the_goals
+from trtq.accuracy.guard.measured import FAR_OFF_DB, NOISE_DB, Measured
+from trtq.accuracy.guard.sparing import Sparing
 from trtq.accuracy.recover.channels import channel_axes
 from trtq.accuracy.recover.draft import draft_plan, residual_noise, warn_if_mixed_blindly
 from trtq.accuracy.recover.recovery import recover
@@ -173,11 +175,7 @@ class _Calibration:
 
         first = Variant(graph, self._draft(stats), target)
         guard = guard_for(first, evaluator)
-        best = guard.measure(first.plan)
-        if not self._is_given:
-            best, stats = self._repaired(guard, best, stats, plain)
-        costs = sparing_costs(graph, best.plan, self._shapes)
-        best = guard.spare(best, residual_noise(stats, best.plan), costs)
+        best, stats = self._spared(guard, first.plan, stats, plain)
         plan = meeting_the_goals(first.with_plan(best.plan), evaluator).plan
 
         floats = Measured(plan, evaluator.accuracy(first.with_plan(plan)))
@@ -203,6 +201,20 @@ class _Calibration:
             kept=self._own_pairs,
             known_peaks=judge.peaks,
         )
+
+    def _spared(
+        self, guard: Guard, plan: Plan, stats: CalibrationStats, plain: CalibrationStats | None
+    ) -> tuple[Measured, CalibrationStats]:
+        def sparing(plan: Plan, stats: CalibrationStats) -> Sparing:
+            costs = sparing_costs(self._graph, plan, self._shapes)
+            return Sparing(self._graph, guard.measure, residual_noise(stats, plan), costs)
+
+        if not self._is_given and (best := sparing(plan, stats).by_prediction(plan)):
+            return best, stats
+        best = guard.measure(plan)
+        if not self._is_given:
+            best, stats = self._repaired(guard, best, stats, plain)
+        return sparing(best.plan, stats).by_measurement(best), stats
 
     def _repaired(
         self, guard: Guard, best: Measured, stats: CalibrationStats, plain: CalibrationStats | None
