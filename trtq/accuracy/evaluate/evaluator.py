@@ -20,6 +20,7 @@ from trtq.ort.blame import FloatModelError
 from trtq.ort.runtime import RunError
 from trtq.ort.session import Runner
 from trtq.ort.survey import has_runnable_layer, tensor_shapes
+from trtq.plan.checksum import checksum, leaves
 from trtq.plan.moves import to_float
 from trtq.results import Accuracy, Agreement, Example
 from trtq.samples.store import Samples
@@ -150,14 +151,17 @@ class Evaluator:
     def of_the_file(self, variant: Variant, written: Graph) -> Accuracy:
         """Where the `written` graph is not the one that is simulated, the worse of both counts."""
         accuracy = self.scored(variant)
-        differs = variant.gets_fp16_from_the_builder and variant.plan.quantized_layers
-        if not (differs and self.can_measure):
+        if not (variant.gets_fp16_from_the_builder and variant.plan.quantized_layers):
             return accuracy
+        key = checksum(leaves([variant.key, "as written"]))
+        if not self.can_measure:
+            return self._known.get(key, accuracy)
         graph = rounding_to_fp16(written, variant.interface.fp16)
         own = self.judge().simulate(graph, f"Measuring the model for {variant.target.title}")
-        if (own.sqnr_db or 0.0) >= (accuracy.sqnr_db or 0.0):
-            return accuracy
-        return self._with_scores(self._described(own), graph)
+        if (own.sqnr_db or 0.0) < (accuracy.sqnr_db or 0.0):
+            accuracy = self._with_scores(self._described(own), graph)
+            self.figures[key] = Figure(accuracy)
+        return accuracy
 
     def of_another(self, other: Graph | Runner) -> Accuracy:
         """Of a Q/DQ graph or an engine that takes and gives what the model does."""
