@@ -53,8 +53,8 @@ def test_on_a_gpu_nothing_fails():
 def test_with_no_gpu_nothing_is_claimed(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     code, block, statuses = gpu_check()
-    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 25)
-    assert "0 passed, 0 failed, 25 skipped" in block and " ms" not in block
+    assert (code, set(statuses.values()), len(statuses)) == (3, {"skipped"}, 26)
+    assert "0 passed, 0 failed, 26 skipped" in block and " ms" not in block
 
 
 @pytest.mark.parametrize("flags", ["-k fp8", "--full -k absent", "--full --speed-shape 4x4"])
@@ -70,6 +70,7 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
     checkup = runner.check_gpu(speed_shape=(1, 4, 4))
     skipped = {each.title for each in checkup.checks if each.status == "skipped"}
     lacking = {"Streaming", "Calibrator", "--implicit", "--device cuda", "--version-compatible"}
+    lacking.add("--device cuda against the CPU")
     lacking.add("Table")
     lacking |= {"FP8", "FP8 with INT8", "FP8 attention", "DLA with Q/DQ", "DLA with a table"}
     assert (checkup.failure, skipped) == (None, lacking), checkup.text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from trtq.cli.gpu_check.verdicts import Lacking, Missed, judge, needs_calibrator
 from trtq.engine.tensorrt import api_differences, compat, cuda
 from trtq.engine.tensorrt.implicit.batches import BatchStream
 from trtq.engine.tensorrt.run.cuda_memory import Gpu
+from trtq.system.threads import core_count
+
+_TIMED_SAMPLES = 256, 3, 24, 24
 
 
 def streaming() -> str:
@@ -71,13 +75,34 @@ def implicit() -> str:
 
 
 def device_cuda() -> str:
+    _needs_the_cuda_provider()
+    on_cpu, on_gpu = _entropy_clips("cpu"), _entropy_clips("cuda")
+    apart = max(abs(on_gpu[name] / clip - 1) for name, clip in on_cpu.items())
+    return judge(apart <= 0.02, f"{len(on_cpu)} ranges, at most {apart:.1%} from the CPU's")
+
+
+def device_speed() -> str:
+    """A whole default run on each. So many samples that most give only their extremes."""
+    _needs_the_cuda_provider()
+    model, samples = models.wide_network(), models.noise(*_TIMED_SAMPLES)
+    seconds, figures = {}, {}
+    for device in "cuda", "cpu":  # so the GPU pays for any warming up
+        start = time.perf_counter()
+        options: dict[str, Any] = {"device": device, "cache": False}
+        report = trtq.quantize(model, f"{device}.onnx", calib=samples, **options)
+        seconds[device], figures[device] = time.perf_counter() - start, report.accuracy.sqnr_db or 0
+    return judge(
+        abs(figures["cuda"] - figures["cpu"]) <= 1,
+        f"{seconds['cuda']:.1f} s for {figures['cuda']:.1f} dB; on {core_count()} cores "
+        f"{seconds['cpu']:.1f} s for {figures['cpu']:.1f} dB",
+    )
+
+
+def _needs_the_cuda_provider() -> None:
     if cuda.gpu_name() is None:
         raise Lacking("no GPU")
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         raise Lacking("no onnxruntime-gpu")
-    on_cpu, on_gpu = _entropy_clips("cpu"), _entropy_clips("cuda")
-    apart = max(abs(on_gpu[name] / clip - 1) for name, clip in on_cpu.items())
-    return judge(apart <= 0.02, f"{len(on_cpu)} ranges, at most {apart:.1%} from the CPU's")
 
 
 def _cached_clips(table: Path) -> dict[str, float]:

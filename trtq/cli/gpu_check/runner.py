@@ -57,6 +57,7 @@ TIMED_CHECKS = {
     "bench": "speed.bench",
     "--layers": "speed.layers",
     "--tune": "speed.tune",
+    "--device cuda against the CPU": "calibration.device_speed",
 }
 PASSED, FAILED, SKIPPED = "passed", "FAILED", "skipped"
 BUDGET_S = 285.0  # which leaves time to start, and to clean up
