@@ -24,6 +24,7 @@ _PLANNED = 0.8  # of that loss, by the predictions, which leaves room for their 
 # many small probabilities all round to zero.
 _HOPELESS = 3.0
 _MOST_TRIALS = 2
+_FEWEST = 0.2  # of the blocks: fewer save too little to be worth a simulation, or any accuracy
 
 
 def with_fused_attention(
@@ -33,7 +34,7 @@ def with_fused_attention(
     layer answers for."""
     chosen = _affordable(start.plan, blocks, other_noise) if blocks else []
     for _ in range(_MOST_TRIALS):
-        if not chosen:
+        if not chosen or len(chosen) < _FEWEST * len(blocks):
             break
         plan = _fusing(graph, start.plan, chosen)
         accuracy = guard.passed(plan, f"Trying {len(chosen)} attention blocks in {plan.format}")
