@@ -22,6 +22,7 @@ class Calibration:
     source: str
     data: str | None = None  # the data or table; for `cache`, the data behind the entry
     samples: int | None = None
+    converged_on: int | None = None  # of those, if the others gave only their extremes
     method: str | None = None
     preprocessing: str | None = None  # for files: what was applied, and the resulting range
     preprocessed: str = "images"  # what that made the inputs of: images, text or sound

@@ -14,7 +14,6 @@ import onnx
 import pytest
 
 import trtq
-from trtq.accuracy.evaluate.variant import numerics
 from trtq.commands.cache import run_cache_list, run_cache_prune, run_cache_use
 from trtq.graph.source import open_model
 from trtq.store.cache import read_entry
@@ -287,4 +286,4 @@ def test_stored_files_that_hold_a_content_digest_serve_another_export():
     assert current(cache_dir=folder) == ("good", [])
     assert [each.data for each in run_cache_list("net.onnx", folder)] == ["good", "trial"]
     plan = read_plan(folder / "branched.plan.json", source)
-    assert plan.model == source.digest and numerics(plan) == numerics(ENTRY.plan)
+    assert plan.model == source.digest and plan.numerics == ENTRY.plan.numerics

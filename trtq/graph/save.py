@@ -16,6 +16,7 @@ from trtq.graph.convert import declare_as_external, to_proto
 from trtq.graph.ir import Graph
 from trtq.graph.protos import onnx_type
 from trtq.system import files
+from trtq.system.threads import each_layer
 
 INLINE_LIMIT_BYTES = 1 << 30  # half of protobuf's limit: every reader copies a message twice
 _ALIGNMENT = 4096
@@ -61,12 +62,13 @@ def _shielded_constants(graph: Graph) -> list[onnx.ValueInfoProto]:
 
 
 def _serialized(model: onnx.ModelProto, weights: Mapping[str, gs.Constant]) -> bytes:
-    for name, weight in weights.items():
+    contents = each_layer(stored_bytes, weights.values())
+    for (name, weight), content in zip(weights.items(), contents, strict=True):
         model.graph.initializer.add(
             name=name,
             data_type=onnx_type(weight.dtype),
             dims=weight.shape,
-            raw_data=stored_bytes(weight).tobytes(),
+            raw_data=content.tobytes(),
         )
     return model.SerializeToString()
 

@@ -24,6 +24,7 @@ from trtq.ort.supplied import PythonOperator, function_for
 from trtq.ort.widening import widen_while_running
 from trtq.system.threads import core_count, each_layer
 
+BYTES_PER_ELEMENT = 16  # of the largest tensor: a plain run holds about four such tensors at once
 # Larger weights are lent to ONNX Runtime, which then cannot repack them.
 _COPY_LIMIT_BYTES = 1 << 29
 _LARGE_BYTES = 1 << 19

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from trtq.accuracy.evaluate.variant import Variant, numerics
+from trtq.accuracy.evaluate.variant import Variant
 from trtq.graph.convert import nested
 from trtq.graph.ir import Graph
 from trtq.passes.lower.for_dla import NewRanges, fit_to_dla
@@ -60,7 +60,7 @@ class TableVariant(Variant):
     @cached_property
     def key(self) -> str:
         placed = self.placement
-        return checksum(leaves([numerics(self.plan), placed.int8_nodes, placed.quantized]))
+        return checksum(leaves([self.plan.numerics, placed.int8_nodes, placed.quantized]))
 
     @property
     def _fp32(self) -> dict[str, str]:

@@ -10,11 +10,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from trtq.graph.operators import LAYER_OPS
+from trtq.plan.checksum import checksum, leaves
 from trtq.targets.formats import INT8, STATIC, Format, QuantSpec
 from trtq.targets.target import Target
 
@@ -199,6 +201,24 @@ class Plan:
         narrow = (each for each in self.layers.values() if each.is_quantized or each.kept_format)
         return sum(decision.macs or 0 for decision in narrow) / (total or 1)
 
+    @cached_property
+    def numerics(self) -> str:
+        """A digest that two plans share if they lower to the same model, whatever their reasons."""
+        layers = sorted(self.layers.items())
+        precisions = {
+            name: (each.precision, each.weight.block_size if each.weight else None)
+            for name, each in layers
+            if each.precision != "fp16"
+        }
+        nodes = sorted(self.residuals), sorted(self.fp32) if self.remainder != "fp32" else []
+        scales = self.groups, self.recovery, self.model_pairs
+        per_token = [
+            (name, each.activations.scaling)
+            for name, each in layers
+            if each.activations and each.activations.per_token and not each.from_model
+        ]
+        return checksum(leaves([precisions, nodes, self.remainder, scales, per_token]))
+
     def with_layers(self, changed: Mapping[str, Decision]) -> Plan:
         """A layer that turns float loses the pairs that it came with."""
         floated = {name for name in self.quantized_layers if name in changed}
@@ -211,7 +231,7 @@ class Plan:
 
     def widening(self, reasons: Mapping[str, str]) -> Plan:
         """This plan with more nodes in FP32."""
-        return replace(self, fp32={**reasons, **self.fp32})
+        return replace(self, fp32={**reasons, **self.fp32}) if reasons else self
 
 
 @dataclass(frozen=True, kw_only=True)

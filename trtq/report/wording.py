@@ -214,7 +214,10 @@ def _scales(calibration: Calibration) -> str:
         "synthetic": "synthetic data: uncalibrated, good for timing only",
     }.get(calibration.source, calibration.source)
     chosen = calibration.method and calibration.source in ("data", "cache")
-    return text + (f", method {calibration.method}" if chosen else "")
+    text += f", method {calibration.method}" if chosen else ""
+    if calibration.converged_on is not None:
+        text += f"; statistics from {calibration.converged_on}, and extremes from all"
+    return text
 
 
 def _names(names: Sequence[str]) -> str:

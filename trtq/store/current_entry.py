@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trtq.accuracy.evaluate.variant import numerics
 from trtq.errors import InputError, TrtqError
 from trtq.graph.source import ModelSource
 from trtq.plan.settings import UNQUANTIZED
@@ -217,7 +216,7 @@ def _is_same_result(first: Entry, second: Entry) -> bool:
         settings = replace(entry.settings, block_size=entry.settings.full_format[1])
         return entry.origin.digest, settings, shape_options
 
-    return asked(first) == asked(second) and numerics(first.plan) == numerics(second.plan)
+    return asked(first) == asked(second) and first.plan.numerics == second.plan.numerics
 
 
 def _is_redundant(twin: OpenedEntry) -> bool:

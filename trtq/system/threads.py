@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 ForEach: TypeAlias = Callable[[Callable[[Any], None], Iterable[Any]], object]
-_MOST_NUMPY_WORKERS = 4  # few, since each holds a weight
+_USUAL_NUMPY_WORKERS = 4  # few, since each holds a weight, which may be huge
 
 
 def core_count() -> int:
@@ -41,9 +41,12 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Genera
         pool.shutdown(cancel_futures=True)
 
 
-def each_layer(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """`map`, for NumPy's work on one layer or tensor at a time."""
-    return in_order(work, items, min(core_count(), _MOST_NUMPY_WORKERS))
+def each_layer(
+    work: Callable[[T], R], items: Iterable[T], affordable: int = 0
+) -> Generator[R, None, None]:
+    """`map`, for NumPy's work on one layer or tensor at a time. The caller may know that memory
+    makes more workers `affordable` than the usual few."""
+    return in_order(work, items, min(core_count(), max(affordable, _USUAL_NUMPY_WORKERS)))
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def test_thinned_slopes_are_those_of_the_thinned_values(monkeypatch):
     trtq.quantize("model.onnx", calib=net.data, cache_dir="other")
     assert len(thinned) == len(seen) == 4
     for position, (some, whole) in enumerate(zip(thinned, seen, strict=True)):
-        np.testing.assert_allclose(some, np.array(whole)[..., position % 3 :: 3], atol=1e-7)
+        np.testing.assert_allclose(some, np.array(whole)[..., position % 7 :: 7], atol=1e-7)
 
 
 @pytest.mark.parametrize("runs", [20, 60])

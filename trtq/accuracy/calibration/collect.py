@@ -17,7 +17,7 @@ from trtq.graph.signature import Array, Feed, Shape
 from trtq.ort.blame import FloatModelError, blaming_the_model
 from trtq.ort.plugins import runnable_part
 from trtq.ort.routes import Route, find_routes
-from trtq.ort.session import Session, worker_count
+from trtq.ort.session import BYTES_PER_ELEMENT, Session, worker_count
 from trtq.ort.survey import element_count
 from trtq.samples.store import Samples
 from trtq.system.progress import track
@@ -82,8 +82,10 @@ class Observations:
     halves: tuple[dict[str, ChannelStats], dict[str, ChannelStats]] = field(
         default_factory=lambda: ({}, {})
     )
+    skimmed: int = 0  # runs that gave only their extremes
 
     def absorb(self, other: Observations) -> None:
+        self.skimmed += other.skimmed
         for name, histogram in other.histograms.items():
             before = self.histograms.get(name)
             self.histograms[name] = histogram if before is None else before + histogram
@@ -97,23 +99,26 @@ class Observations:
 @dataclass(frozen=True, kw_only=True)
 class Wanted:
     """Histograms of `tensors`, peaks of `watched`, and channel statistics along `axes`. `tap` sees
-    the tensors in `axes`. Only the peaks are of `padding` too."""
+    the tensors in `axes`. Only the peaks are of `padding` too. Runs after the first `enough` give
+    only their extremes."""
 
     tensors: Collection[str]
     watched: Collection[str] = ()
     axes: Mapping[str, int | None] = field(default_factory=dict)
     tap: Tap | None = None
     padding: Padding = field(default_factory=Padding)
+    enough: int | None = None
 
 
 class Observer:
-    """Adds outputs to `graph`, and reduces each run's to what is `wanted`. There are so many
-    `samples` in all."""
+    """Adds outputs to `graph`, and reduces each run's to what is `wanted`."""
 
-    def __init__(self, graph: Graph, wanted: Wanted, samples: int) -> None:
+    def __init__(self, graph: Graph, wanted: Wanted, samples: Samples) -> None:
         known = graph.all_tensors()
         self.tensors = [name for name in wanted.tensors if name in known]
-        self._wanted, self._samples = wanted, samples
+        self._wanted, self._samples = wanted, samples.count  # that are read in full
+        if wanted.enough is not None:
+            self._samples = min(samples.count, wanted.enough * samples.rows_per_run)
         graph.outputs += [known[name] for name in self.tensors]
         self._watch = PeakWatch(graph, set(wanted.watched) - set(self.tensors))
 
@@ -155,9 +160,13 @@ def collect(
     observed = Observations(histograms=dict.fromkeys(wanted.tensors, Histogram.of(np.zeros(0))))
     part = runnable_part(graph)
     positions = {run: position for position, run in enumerate(runs, first_position)}
-    for route in find_routes(part, samples, runs, device) if part.outputs and runs else ():
+    count = len(runs) if wanted.enough is None else max(wanted.enough - first_position, 0)
+    read, skimmed = (runs[:count], runs[count:]) if part.outputs else ((), ())
+    for route in find_routes(part, samples, read, device) if read else ():
         for found in _observations(route, samples, positions, shapes, wanted, device):
             observed.absorb(found)
+    if skimmed:
+        observed.absorb(_skimmed(part, samples, skimmed, shapes, wanted, device))
     return observed
 
 
@@ -172,13 +181,14 @@ def _observations(
     """One for each run."""
     probe = route.graph.clone()
     own_outputs, probe.outputs = list(probe.outputs), []
-    observer = Observer(probe, wanted, samples.count)
+    observer = Observer(probe, wanted, samples)
     probe.outputs = probe.outputs or own_outputs
     workers = worker_count(4 * element_count(shapes, observer.tensors), device)
     session = Session(probe.tidy(), device, fuse=True, workers=workers, runs=len(route.runs))
 
     def reduce(job: tuple[int, Feed]) -> Observations:
         run, feed = job
+        feed = wanted.padding.shortened(feed, positions[run])
         with blaming_the_model(feed):
             results = session(feed)
         counted = wanted.padding.counted(samples, run, feed)
@@ -188,6 +198,50 @@ def _observations(
     label = "Calibrating" if observer.tensors else "Finding the peaks"
     with spare_cores(workers) as for_each:
         yield from track(in_order(reduce, jobs, workers), label, len(route.runs), ADVICE)
+
+
+def _skimmed(
+    graph: Graph,
+    samples: Samples,
+    runs: Sequence[int],
+    shapes: Mapping[str, Shape],
+    wanted: Wanted,
+    device: str,
+) -> Observations:
+    """The peaks, each channel's extremes, and histograms of one value: the largest."""
+    probe, observed = graph.clone(), Observations(skimmed=len(runs))
+    others = {
+        name: [each for each in range(len(shapes[name])) if each != axis]
+        for name, axis in wanted.axes.items()
+        if axis is not None
+    }
+    probe.outputs = []
+    watch = PeakWatch(probe, [*wanted.watched, *wanted.tensors], others)
+    largest = max(map(math.prod, shapes.values()))
+    workers = worker_count(BYTES_PER_ELEMENT * largest, device)
+    session = Session(probe.tidy(), device, fuse=True, workers=workers, runs=len(runs))
+
+    def run(feed: Feed) -> Feed:
+        with blaming_the_model(feed):
+            return session(feed)
+
+    ends: tuple[dict[str, tuple[Array, Array]], ...] = ({}, {})  # of each half
+    results = in_order(run, samples.feeds(runs), workers)
+    for position, result in enumerate(track(results, "Finding the extremes", len(runs), ADVICE)):
+        half = ends[position % 2]
+        for name, (lowest, highest) in watch.ranges(result).items():
+            low, high = half.get(name, (lowest, highest))
+            half[name] = np.fmin(low, lowest), np.fmax(high, highest)
+    for half, channels in zip(ends, observed.halves, strict=True):
+        for name, both in half.items():
+            peak = float(np.fmax.reduce(np.fmax(both[1], -both[0]), initial=0))
+            observed.peaks[name] = max(peak, observed.peaks.get(name, 0.0))
+            if name in wanted.axes:
+                lowest, highest = np.nan_to_num(both, posinf=0, neginf=0)
+                channels[name] = ChannelStats(lowest, highest, np.zeros(len(lowest)), 0)
+    for name in observed.peaks.keys() & wanted.tensors:
+        observed.histograms[name] = Histogram.of(np.array([observed.peaks[name]]))
+    return observed
 
 
 def _histogram(name: str, values: Array, samples: int) -> Histogram:

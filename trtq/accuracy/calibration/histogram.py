@@ -117,9 +117,12 @@ def _counts(values: Array, largest: float, weights: Array | None = None) -> Arra
     counts, bits, floor = np.zeros(BINS, np.int64), values.view(np.int32), _floor(largest)
     for start in range(0, len(bits), _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        fine = ((bits[chunk] & _MAGNITUDE) >> _SHIFT) - floor
-        bins = _BIN_OF_FINE.take(np.maximum(fine, 0, out=fine))
-        np.add.at(counts, bins, 1 if weights is None else weights[chunk])
+        fine = bits[chunk] & _MAGNITUDE
+        fine >>= _SHIFT
+        fine -= floor
+        bins = _BIN_OF_FINE.take(fine, mode="clip")
+        found = np.bincount(bins, None if weights is None else weights[chunk], BINS)
+        counts += found.astype(np.int64, copy=False)
     return counts
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from trtq.accuracy.calibration.collect import Observations, Wanted, collect
 from trtq.accuracy.calibration.padding import Padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
+from trtq.accuracy.calibration.settling import enough_runs
 from trtq.accuracy.calibration.stats import CalibrationStats
 from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
@@ -39,11 +40,13 @@ def observe(
     device: str,
 ) -> CalibrationStats:
     """Statistics without recovery. The tensors in `axes` get histograms over `runs`."""
+    axes, padding = axes or {}, padding or Padding()
+    enough = enough_runs(graph, samples, shapes, axes, padding)
     watched = tensors_to_watch(graph)
-    wanted = Wanted(tensors=list(axes or ()), watched=watched, padding=padding or Padding())
+    wanted = Wanted(tensors=list(axes), watched=watched, padding=padding, enough=enough)
     observed = collect(graph, samples, runs, shapes, wanted, device)
     return stats_from_observations(
-        graph, samples, runs, observed, shapes=shapes, axes=axes or {}, device=device
+        graph, samples, runs, observed, shapes=shapes, axes=axes, device=device
     )
 
 
@@ -77,8 +80,13 @@ def stats_from_observations(
         fp32=stats.fp32 | untaken_nodes(graph, samples, range(len(samples)), device),
         histograms=observed.histograms,
         counts=counts,
+        converged_on=_samples_in(samples, runs[: -observed.skimmed]) if observed.skimmed else None,
         input_shapes={name: each.max for name, each in seen_shapes(samples).items()},
     )
+
+
+def _samples_in(samples: Samples, runs: Sequence[int]) -> int:
+    return sum(name is not None for run in runs for name in samples.names_in(run))
 
 
 def _as_often_as_they_run(

@@ -1,13 +1,14 @@
 """What in a run is neither fitted nor counted: padding, and the rows that only fill a batch.
 
 An input is a padding mask if it marks one end of each row, and the float model's other results stay
-the same when what it marks is changed.
+the same when what it marks is changed. If they also stay the same when it is cut off, calibration
+runs without most of it.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from trtq.samples.store import Samples
 _RUNS_SEARCHED = 32
 _MASKED = -100.0  # in a mask that is added to attention's scores
 _UNCHANGED = 1e-3  # of a result's largest value
+# To cut a sequence to. They are seldom a model's own sizes, which would hide the token axis.
+_LENGTHS = tuple(factor << power for power in range(1, 12) for factor in (5, 7))
+_WHOLE_RUNS = 2  # that keep all their padding, whose values must fit FP16 too
 _MARKS_PADDING = re.compile("pad|mask")  # only such an input may have 1 for padding
 _MARKS_SEGMENTS = re.compile("type|segment")
 
@@ -80,12 +84,36 @@ class Counted:
 @dataclass(frozen=True)
 class Padding:
     """The input `mask` is for the last positions of the input `sequence`. It is above `threshold`
-    at real tokens, or if `inverted` at padding. With no mask, every token counts."""
+    at real tokens, or if `inverted` at padding. With no mask, every token counts. The model is
+    known to give the same results on sequences that are cut to one of `lengths`."""
 
     mask: str | None = None
     sequence: str = ""
     threshold: float = 0.0
     inverted: bool = False
+    lengths: tuple[int, ...] = ()
+
+    def shortened(self, feed: Feed, position: int) -> Feed:
+        """For the run at this `position` among those that are fitted to."""
+        if not self.lengths or position < _WHOLE_RUNS:
+            return feed
+        fitting = self.fitting(feed, self.lengths)
+        return self.cut(feed, fitting[0]) if fitting else feed
+
+    def fitting(self, feed: Feed, lengths: Sequence[int]) -> list[int]:
+        """Those that shorten `feed`, and leave every row some padding."""
+        real = self.real_tokens(feed)
+        if not real.any() or feed[self.mask or ""].shape[-1] != real.shape[1]:
+            return []
+        needed = np.flatnonzero(real.any(0))[-1] + 2
+        return [length for length in lengths if needed <= length < real.shape[1]]
+
+    def cut(self, feed: Feed, length: int) -> Feed:
+        assert self.mask is not None
+        shape = feed[self.sequence].shape[:2]
+        parts = {name: x[:, :length] for name, x in feed.items() if x.shape[:2] == shape}
+        parts[self.mask] = feed[self.mask][..., :length]
+        return feed | {name: np.ascontiguousarray(part) for name, part in parts.items()}
 
     def counted(self, samples: Samples, run: int, feed: Feed) -> Counted:
         rows = np.array([name is not None for name in samples.names_in(run)])
@@ -112,7 +140,7 @@ def find_padding(samples: Samples, run: Runner) -> Padding:
     for feed in samples.feeds(range(min(len(samples), _RUNS_SEARCHED))):
         for padding in _candidates({spec.name: feed[spec.name] for spec in samples.inputs}):
             if padding not in tried and _is_ignored(padding, feed, run):
-                return padding
+                return replace(padding, lengths=_safe_lengths(padding, samples, run))
             tried.add(padding)
     return Padding()
 
@@ -150,19 +178,48 @@ def _is_ignored(padding: Padding, feed: Feed, run: Runner) -> bool:
         if name != padding.mask and values.shape[:2] == real.shape:
             changed[name] = values.copy()
             changed[name][~real] = np.resize(values[real], values[~real].shape)
-    try:
-        before, after = run(feed), run(changed)
-    except RunError:
-        return False
-    counted = Counted(np.ones(len(real), bool), real)
-    for name, want in before.items():
-        if not isinstance(want, np.ndarray) or want.dtype.kind != "f":
-            continue
-        if want.shape != after[name].shape:
+    return _Results(padding, feed, run).are_those_of(changed)
+
+
+def _safe_lengths(padding: Padding, samples: Samples, run: Runner) -> tuple[int, ...]:
+    """Those that the first runs would be cut to, each tried on the shortest of these runs."""
+    feeds = samples.feeds(range(min(len(samples), _RUNS_SEARCHED)))
+    fits = {fit[0]: feed for feed in feeds if (fit := padding.fitting(feed, _LENGTHS))}
+    if not fits:
+        return ()
+    feed = fits[min(fits)]
+    whole, lengths = _Results(padding, feed, run), padding.fitting(feed, sorted(fits))
+    return tuple(each for each in lengths if whole.are_those_of(padding.cut(feed, each)))
+
+
+class _Results:
+    """What counts of the float model's results on `feed`."""
+
+    def __init__(self, padding: Padding, feed: Feed, run: Runner) -> None:
+        self._padding, self._run = padding, run
+        self._wanted = self._on(feed)
+
+    def are_those_of(self, feed: Feed) -> bool:
+        wanted, found = self._wanted, self._on(feed)
+        if wanted is None or found is None:
             return False
-        channel_axis = None if want.shape == real.shape else -1
-        want, got = (counted.select(each, channel_axis) for each in (want, after[name]))
-        tolerance = _UNCHANGED * np.abs(want[np.isfinite(want)]).max(initial=0)
-        if not np.allclose(got, want, rtol=0, atol=tolerance, equal_nan=True):
-            return False
-    return True
+        return all(_is_unchanged(want, found[name]) for name, want in wanted.items())
+
+    def _on(self, feed: Feed) -> Feed | None:
+        try:
+            results = self._run(feed)
+        except RunError:
+            return None
+        real = self._padding.real_tokens(feed)
+        counted = Counted(np.ones(len(real), bool), real)
+        return {
+            name: counted.select(values, None if values.shape == real.shape else -1)
+            for name, values in results.items()
+            if isinstance(values, np.ndarray) and values.dtype.kind == "f"
+        }
+
+
+def _is_unchanged(want: Array, got: Array) -> bool:
+    tolerance = _UNCHANGED * np.abs(want[np.isfinite(want)]).max(initial=0)
+    is_alike = want.shape == got.shape
+    return is_alike and np.allclose(got, want, rtol=0, atol=tolerance, equal_nan=True)

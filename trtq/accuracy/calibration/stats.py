@@ -34,6 +34,7 @@ class CalibrationStats:
     counts: dict[str, int] = field(default_factory=dict)  # a histogram's values in each channel
     peaks: dict[str, float] = field(default_factory=dict)  # of every float tensor, in any run
     input_shapes: dict[str, Shape] = field(default_factory=dict)  # the largest behind those
+    converged_on: int | None = None  # samples, if the others gave only their extremes
     recovery: tuple[Adjustment, ...] = ()
     sensitivity: dict[str, Sensitivity] = field(default_factory=dict)
     shares: dict[str, dict[str, float]] = field(default_factory=dict)  # layer: its tensors' noise

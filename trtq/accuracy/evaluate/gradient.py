@@ -39,7 +39,7 @@ from trtq.samples.store import Samples
 from trtq.system.progress import track, warn
 from trtq.system.threads import in_order, spare_cores
 
-USUAL_RUNS = 32
+_USUAL_RUNS = 32
 _MOST_ELEMENTS = 350e6  # of activations, over all runs
 _BYTES_PER_ELEMENT = 16  # of the quantized tensors, that a run holds
 _LABEL = "Weighing each layer's error"
@@ -69,7 +69,7 @@ class Thinning(NamedTuple):
 
 
 def probe_runs(
-    runs: Sequence[int], shapes: Mapping[str, Shape], edges: Sequence[Edge], most: int = USUAL_RUNS
+    runs: Sequence[int], shapes: Mapping[str, Shape], edges: Sequence[Edge], most: int = _USUAL_RUNS
 ) -> list[int]:
     """The first few of `runs`: fewer where each is large, since its errors then average out."""
     size = element_count(shapes, {edge.tensor for edge in edges})
@@ -95,11 +95,13 @@ def map_gradients(
     device: str = "cpu",
     thinning: Mapping[str, Thinning] | None = None,
     wanted: Wanted | None = None,
+    likely_enough: int = 0,
 ) -> Generator[R, None, None]:
     """Yield `reduce(position, gradients)` for each run.
 
     The slopes of the tensors in `thinning` are thinned as they are made, which saves their memory.
     What is `wanted` of the forward pass is observed on the way, so that it need not run again.
+    The runs after the first `likely_enough` are not begun until the caller asks for one.
     """
     workers = gradient_workers(graph, shapes, edges, device)
     routes, done = find_routes(runnable_part(graph), samples, runs, device), 0
@@ -107,7 +109,7 @@ def map_gradients(
     def prepare(route: Route, exact: bool) -> _Pass:
         nodes, extended = route.graph.by_name(), route.graph.clone()
         extended.outputs = []
-        observer = Observer(extended, wanted or Wanted(tensors=()), samples.count)
+        observer = Observer(extended, wanted or Wanted(tensors=()), samples)
         present = [edge for edge in edges if edge.node in nodes]
         try:
             backward = _Backward(extended, shapes, readout, present, exact, thinning)
@@ -120,23 +122,24 @@ def map_gradients(
     def work(job: tuple[int, Feed]) -> R:
         position, feed = job
         backward, observer, session = passes[runs[position]]
+        feed = readout.padding.shortened(feed, position)
         counted = readout.padding.counted(samples, runs[position], feed)
         results = session(feed | backward.own_feed(position, counted))
         gradients = replace(backward.read(results), counted=counted)
         gradients.observed = observer.reduce(position, results, counted, for_each)
         return reduce(position, gradients)
 
+    def results(first: int) -> Generator[R, None, None]:
+        for start, end in itertools.pairwise([first, max(first, likely_enough), len(runs)]):
+            yield from in_order(work, enumerate(samples.feeds(runs[start:end]), start), workers)
+
     passes: dict[int, _Pass] = {}  # by run
     for exact in (True, False):
         try:
             for route in routes:
                 passes |= dict.fromkeys(route.runs, prepare(route, exact))
-            jobs = zip(itertools.count(done), samples.feeds(runs[done:]))
-            with (
-                spare_cores(workers) as for_each,
-                contextlib.closing(in_order(work, jobs, workers)) as results,
-            ):
-                for result in track(results, _LABEL, len(runs) - done, ADVICE):
+            with spare_cores(workers) as for_each, contextlib.closing(results(done)) as pending:
+                for result in track(pending, _LABEL, len(runs) - done, ADVICE):
                     done += 1
                     yield result
             return

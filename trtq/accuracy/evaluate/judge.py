@@ -27,7 +27,7 @@ from trtq.graph.signature import Feed, Shape
 from trtq.options import RAW
 from trtq.ort.blame import FloatModelError
 from trtq.ort.plugins import ending_at, runnable_part
-from trtq.ort.session import Runner, worker_count
+from trtq.ort.session import BYTES_PER_ELEMENT, Runner, worker_count
 from trtq.plan.narrowing import is_fp32
 from trtq.results import Accuracy, Agreement, Example, TaskScore
 from trtq.samples.store import Samples
@@ -36,7 +36,6 @@ from trtq.system.threads import in_order
 
 _EXAMPLES = 4
 _AFRESH = Resumption(restored={}, kept={})
-_BYTES_PER_ELEMENT = 16  # of the largest tensor: a run holds about four such tensors at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +79,7 @@ class Judge:
         self._samples, self._runs, self._held_out = samples, runs, held_out
         self._outputs = [tensor.name for tensor in graph.outputs]
         largest = max(map(math.prod, shapes.values()), default=0)
-        self._workers = worker_count(_BYTES_PER_ELEMENT * largest, self.device)
+        self._workers = worker_count(BYTES_PER_ELEMENT * largest, self.device)
         self._is_quantized, self._shapes = criteria.is_quantized, shapes
         self._model, self._reference = self._first_reference(graph, criteria.original, watched)
         self._references = [self._reference]

@@ -16,7 +16,6 @@ from trtq.passes.normalize.widen_floats import widen_floats
 from trtq.plan.checksum import checksum, leaves
 from trtq.plan.complete import complete, one_scale_layers
 from trtq.plan.plan import AS_WRITTEN, Plan, TargetPlan
-from trtq.plan.token_scales import per_token_layers
 from trtq.targets.target import DEFAULT_TARGET, Target
 
 
@@ -62,7 +61,7 @@ class Variant:
         """A digest of the numerics. Variants that compute alike share it, on any target."""
         run = self.as_run()
         coarse = sorted(one_scale_layers(self.plan, self.target))
-        return checksum(leaves([numerics(self.plan), run._float_types(), coarse, run._rounded()]))
+        return checksum(leaves([self.plan.numerics, run._float_types(), coarse, run._rounded()]))
 
     def _float_types(self) -> str:
         remainder, target = self.plan.remainder, self.target
@@ -80,16 +79,3 @@ class Variant:
         graph = lower(*self.completed())
         tensors = graph.all_tensors()
         return sorted(n for n in self.interface.fp16 if not is_fp16_inside(graph, tensors[n]))
-
-
-def numerics(plan: Plan) -> str:
-    """A digest that two plans share if they lower to the same model, whatever their reasons."""
-    precisions = {
-        name: (decision.precision, decision.weight.block_size if decision.weight else None)
-        for name, decision in sorted(plan.layers.items())
-        if decision.precision != "fp16"
-    }
-    nodes = sorted(plan.residuals), sorted(plan.fp32) if plan.remainder != "fp32" else []
-    scales = plan.groups, plan.recovery, plan.model_pairs
-    per_token = sorted((name, spec.scaling) for name, spec in per_token_layers(plan).items())
-    return checksum(leaves([precisions, nodes, plan.remainder, scales, per_token]))

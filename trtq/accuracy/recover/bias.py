@@ -53,7 +53,7 @@ class BiasCorrection(Technique):
 
         layers = recovered.scaled_layers(evidence)
         biased = [(x, tensor) for x, tensor in layers if bias_input(graph, nodes[x.node.name])]
-        for name, shift in each_layer(correct, biased):
+        for name, shift in each_layer(correct, biased, evidence.workers):
             if shift is not None:
                 values = shortened(shift / output_gains.get(name, 1), _BITS)
                 recovered.add(self, specs[name], Edit(EditKind.SHIFT_OUTPUT, name, values))

@@ -23,7 +23,6 @@ from trtq.accuracy.calibration.collect import (
 )
 from trtq.accuracy.calibration.padding import Counted
 from trtq.accuracy.evaluate.gradient import (
-    USUAL_RUNS,
     Gradients,
     Thinning,
     gradient_workers,
@@ -35,13 +34,17 @@ from trtq.accuracy.recover.tables import GrowingTable
 from trtq.accuracy.recover.token_rows import TokenRows, draw_rows, joined
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape
+from trtq.ort.survey import element_count
 from trtq.plan.placement import Edge
 from trtq.samples.store import Samples
-from trtq.system.threads import ForEach, each_layer, spare_cores
+from trtq.system.threads import ForEach, core_count, each_layer, spare_cores
 
 _MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
-_ENOUGH_VALUES = 1000  # of a channel in one run
+# Runs that weigh about alike have converged sooner: after so many, or after fewer large ones.
+_ALIKE = 0.8  # effective runs, for each run
+_RUNS_IF_ALIKE, _ELEMENTS_IF_ALIKE, _FEWEST_SAMPLES = 16, 160e6, 4
+_ENOUGH_VALUES = 2000  # of a channel, in all runs together
 _STRIDES = (13, 11, 7, 5, 3)
 
 
@@ -78,9 +81,12 @@ def run_probe(
     """The observations are of all `runs`, and each runs once. `wanted` has the axis of each tensor
     on an edge. Some rows are kept of those in `tokens`.
 
-    It probes more than the usual number of runs only while a few of them outweigh the rest.
+    It goes on probing while a few runs outweigh the rest.
     """
-    thinning = _thinning(wanted.axes, shapes)
+    fewest = _fewest_runs(element_count(shapes, wanted.axes), samples.rows_per_run)
+    # Thinning loses the places of the padding, so it is then kept for very long sequences.
+    sharing = 2 if wanted.padding.mask else max(min(fewest, len(runs)), 2)
+    thinning = _thinning(wanted.axes, shapes, _ENOUGH_VALUES // sharing)
     sums = _Sums(wanted.axes, thinning, tokens)
     probed = map_gradients(
         sums.reduce,
@@ -93,6 +99,7 @@ def run_probe(
         device=device,
         thinning=thinning,
         wanted=wanted,
+        likely_enough=fewest,
     )
     # Tabulating keeps up with two workers in this thread alone.
     workers = min(gradient_workers(graph, shapes, edges, device), 2)
@@ -100,8 +107,7 @@ def run_probe(
         for run in probed if edges else ():
             sums.add(run, for_each)
             del run  # or it would stay in memory beside the next
-            may_stop = sums.runs >= USUAL_RUNS and sums.runs % 2 == 0  # with equal halves
-            if may_stop and _effective_runs(sums.noises()) >= _ENOUGH_EFFECTIVE_RUNS:
+            if _has_converged(sums.noises(), fewest):
                 break
     done = sums.runs
     observed = collect(graph, samples, runs[done:], shapes, wanted, device, first_position=done)
@@ -189,7 +195,7 @@ class _Sums:
             return stride * counts, stride * weights
 
         keys = sorted(self._tables)
-        for key, tables in zip(keys, each_layer(finish, keys), strict=True):
+        for key, tables in zip(keys, each_layer(finish, keys, core_count()), strict=True):
             probe.counts[key], probe.weights[key] = tables
         for name, means in self._means.items():
             probe.tabulated[name] = len(means) / self._strides.get(name, 1)
@@ -216,21 +222,35 @@ def _add_to(totals: dict[Any, Any], terms: Mapping[Any, Any]) -> None:
         totals[key] = totals.get(key, 0) + term
 
 
+def _fewest_runs(elements: int, rows: int) -> int:
+    """Of runs with so many elements and rows. The number is even, for equal halves."""
+    runs = max(_ELEMENTS_IF_ALIKE / max(elements, 1), _FEWEST_SAMPLES / rows)
+    return min(2 * math.ceil(runs / 2), _RUNS_IF_ALIKE)
+
+
+def _has_converged(noises: Sequence[float], fewest: int) -> bool:
+    runs, effective = len(noises), _effective_runs(noises)
+    is_enough = effective >= min(_ALIKE * runs, _ENOUGH_EFFECTIVE_RUNS)
+    return is_enough and runs >= fewest and runs % 2 == 0
+
+
 def _effective_runs(noises: Sequence[float]) -> float:
     """Kish's effective sample size. It is small where a few runs hold most of the gradient, as the
     images with something in them do for a detector."""
     return float(np.sum(noises) ** 2 / np.square(noises).sum()) if any(noises) else 0.0
 
 
-def _thinning(axes: Mapping[str, int | None], shapes: Mapping[str, Shape]) -> dict[str, Thinning]:
-    """Of a large image, every few positions are enough. A prime visits all rows and columns."""
+def _thinning(
+    axes: Mapping[str, int | None], shapes: Mapping[str, Shape], enough: int
+) -> dict[str, Thinning]:
+    """Every few positions of an image give `enough` values. A prime visits all rows and columns."""
     thinning = {}
     for name, axis in axes.items():
         shape = shapes.get(name, ())
         leading_axes = 0 if axis is None or not shape else axis % len(shape) + 1
         positions = math.prod(shape[leading_axes:])
         for stride in _STRIDES:
-            if positions % stride and positions >= stride * _ENOUGH_VALUES:
+            if positions % stride and positions >= stride * enough:
                 thinning[name] = Thinning(leading_axes, stride)
                 break
     return thinning

@@ -37,7 +37,7 @@ class RangeSearch(Technique):
             return layer.node.name, *_best_narrowing(layer, specs[layer.node.name], power)
 
         jobs = ((x, evidence.uncancelled(name) * recovered.gains[name] ** 2) for x, name in blocked)
-        found = each_layer(search, jobs)
+        found = each_layer(search, jobs, evidence.workers)
         for name, narrowing, noise_left in track(found, "Searching ranges", len(blocked)):
             if narrowing.any():
                 edit = Edit(EditKind.NARROW_SCALES, name, narrowing)

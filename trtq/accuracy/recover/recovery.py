@@ -11,6 +11,7 @@ import numpy as np
 from trtq.accuracy.calibration.collect import Wanted
 from trtq.accuracy.calibration.observe import stats_from_observations
 from trtq.accuracy.calibration.peaks import KnownPeaks
+from trtq.accuracy.calibration.settling import enough_runs
 from trtq.accuracy.calibration.stats import CalibrationStats, Sensitivity
 from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.recover.bias import BiasCorrection
@@ -106,13 +107,15 @@ def recover(
     if settings.static_scales or settings.format != INT8.name:
         techniques = [each for each in techniques if not isinstance(each, TokenScales)]
     needs = [each.needs(layers, formats.weights) for each in techniques]
-    with InputRows([rows for each in needs for rows in each.rows], len(runs)) as rows:
+    enough = enough_runs(graph, samples, shapes, axes, readout.padding)
+    with InputRows([rows for each in needs for rows in each.rows], len(runs[:enough])) as rows:
         wanted = Wanted(
             tensors=list(axes),
             watched=tensors_to_watch(graph),
             axes=axes,
             tap=rows.add,
             padding=readout.padding,
+            enough=enough,
         )
         probe, observed = run_probe(
             graph,
@@ -240,5 +243,5 @@ def _unadjusted(evidence: Evidence) -> Recovered:
         return layer.node.name, evidence.weight_noise(layer).total(recovered.gains[layer.data.name])
 
     layers = [layer for each in evidence.readers.values() for layer in each]
-    recovered.weight_noise.update(each_layer(weight_noise, layers))
+    recovered.weight_noise.update(each_layer(weight_noise, layers, evidence.workers))
     return recovered

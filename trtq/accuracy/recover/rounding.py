@@ -95,7 +95,9 @@ class WeightRounding(Technique):
                 fits.append(_fit_layer(layer, weight, specs[name], narrowed.get(name), inputs))
             return [fit for fit in fits if fit]
 
-        for fits in track(each_layer(rounded, alike), "Rounding weights", len(alike)):
+        for fits in track(
+            each_layer(rounded, alike, evidence.workers), "Rounding weights", len(alike)
+        ):
             for edit, noise_left in fits:
                 recovered.add_as_scaled(self, specs[edit.node], edit, noise_left)
 

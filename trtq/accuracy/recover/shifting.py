@@ -57,7 +57,9 @@ class Shifting(Technique):
             return best
 
         alone = [group[0] for group in evidence.groups if len(group) == 1]
-        for name, shifted in zip(alone, each_layer(best_shift, alone), strict=True):
+        for name, shifted in zip(
+            alone, each_layer(best_shift, alone, evidence.workers), strict=True
+        ):
             if shifted is not None:
                 recovered.shift(self, edges[name][0], shifted)
 

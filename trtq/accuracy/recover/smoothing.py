@@ -99,7 +99,7 @@ class Smoothing(Technique):
         def searched(groups: list[tuple[str, ...]]) -> _Found:
             return _GainSearch(groups, evidence, recovered.activations, constraints).best()
 
-        for index, found in enumerate(each_layer(searched, coupled)):
+        for index, found in enumerate(each_layer(searched, coupled, evidence.workers)):
             gains[found.variables] = found.chosen
             owner[found.variables[found.chosen != 1]] = index
             recovered.curves |= found.curves

@@ -8,6 +8,7 @@ to the peak, and are never the narrower ones.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -67,8 +68,7 @@ class GrowingTable:
         before = needed if self._powers is None else self._powers
         rises = np.clip(needed - before, 0, _HALVINGS)
         for rise in np.unique(rises[rises > 0]).tolist():
-            merged = np.sign(_SIGNED_FINE) * -(-np.abs(_SIGNED_FINE) // 2**rise)
-            bins, starts = np.unique(merged, return_index=True)
+            bins, starts = _merging(rise)
             channels = np.flatnonzero(rises == rise)
             sums = np.add.reduceat(self._cells[channels], starts, axis=1)
             self._cells[channels] = 0
@@ -99,6 +99,13 @@ class GrowingTable:
             positive = shared_out(self._cells[:, _FINE + 1 :])
             table = np.hstack([negative, self._cells[:, _FINE, None], positive], dtype=np.complex64)
         return np.fmax(table.real, 0), np.fmax(np.nan_to_num(table.imag, posinf=0), 0)
+
+
+@functools.cache
+def _merging(rise: int) -> tuple[Array, Array]:
+    """The bins that are left when the power rises by so much, and the first old bin of each."""
+    merged = np.sign(_SIGNED_FINE) * -(-np.abs(_SIGNED_FINE) // 2**rise)
+    return np.unique(merged, return_index=True)
 
 
 def _chunks(shape: Shape) -> Iterator[tuple[slice, slice, slice]]:

@@ -16,15 +16,18 @@ from trtq.accuracy.recover.input_rows import InputRows
 from trtq.accuracy.recover.layer_inputs import LayerInputs, Rotate
 from trtq.accuracy.recover.noise import ActivationNoise, WeightNoise
 from trtq.accuracy.recover.probe import Probe
+from trtq.graph.constants import bytes_of
 from trtq.graph.ir import Graph
 from trtq.graph.layers import Weighted
 from trtq.graph.signature import Array, Shape
+from trtq.ort.session import worker_count
 from trtq.plan.edits import bias_input, scale_inputs
 from trtq.plan.placement import Edge
 from trtq.plan.plan import Adjustment, Edit, EditKind
 from trtq.plan.token_scales import Balance
 from trtq.targets.formats import UNSIGNED, QuantSpec
 
+_COPIES_OF_A_WEIGHT = 4  # that fitting it holds at once
 MOST_LAYERS = 6  # that the guard spares by default
 _OFFSET_BITS = 11  # as many as the tensor itself has in FP16
 
@@ -73,6 +76,13 @@ class Evidence:
     activations: Mapping[str, ActivationNoise]
     may_add_nodes: bool = True  # with a table, what such a node reads is quantized already
     _uncancelled: dict[str, Array] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def workers(self) -> int:
+        """How many layers may be fitted at once."""
+        layers = [layer for each in self.readers.values() for layer in each]
+        largest = max((bytes_of(layer.weight) for layer in layers), default=0)
+        return worker_count(_COPIES_OF_A_WEIGHT * largest)
 
     def has_bias(self, layer: Weighted) -> bool:
         """Whether a layer of `graph` has a place for a correction."""

@@ -73,7 +73,7 @@ class TokenScales(Technique):
             fold = _fold_for(evidence, block) if block else None
             return _Fit(evidence, recovered, name, readers[name], self.spec, fold)
 
-        fits = each_layer(fit_tensor, readers)
+        fits = each_layer(fit_tensor, readers, evidence.workers)
         for (name, layers), fit in zip(readers.items(), fits, strict=True):
             if not fit.is_usable:
                 continue

@@ -29,7 +29,7 @@ def plan_from_cache(
     plan = checked_against(graph, plan, str(cached))
     evaluator.recall(cached.figures(Variant(graph, plan)))
     found = provenance(Source.CACHE, cached.entry.origin, changes.method or plan.method)
-    found = replace(found, cache_entry=str(cached.path))
+    found = replace(found, cache_entry=str(cached.path), converged_on=stats.converged_on)
     return Planned(graph=graph, plan=plan, provenance=found, stats=stats, changes=changes)
 
 

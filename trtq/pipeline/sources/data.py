@@ -90,7 +90,7 @@ def plan_from_data(
         plan, stats = calibration.unguarded(stats)
     else:
         plan, stats = calibration.guarded(stats, target)
-    found = provenance(Source.DATA, origin, plan.method)
+    found = replace(provenance(Source.DATA, origin, plan.method), converged_on=stats.converged_on)
     return Planned(graph=graph, plan=plan, provenance=found, stats=stats)
 
 
