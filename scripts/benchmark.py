@@ -73,6 +73,9 @@ def cost_column(costs: dict[str, Cost]) -> Column:
             column[f"{ours}: time / min-max"] = (
                 f"{costs[ours].seconds / costs[BASELINE].seconds:.2f}"
             )
+            column[f"{ours}: memory / min-max"] = (
+                f"{costs[ours].gigabytes / costs[BASELINE].gigabytes:.2f}"
+            )
         leanest = min(each.gigabytes for each in rivals)
         column[f"{ours}: memory / leanest rival"] = f"{costs[ours].gigabytes / leanest:.2f}"
     return column

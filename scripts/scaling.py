@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """How `trtq quantize` scales with the samples, the depth, the width and the size of a model.
 
-    python scripts/scaling.py [samples] [layers] [width] [size] [int4]
+    python scripts/scaling.py [samples] [layers] [width] [size] [int4] [--lab LAB]
 
-Makes its own models and data in the temporary folder, which needs 8 GB free.
+Makes its own models and data in the temporary folder, which needs 8 GB free. LAB, from
+scripts/reference/setup, adds ResNet-50 on real photos to `samples`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import argparse
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +97,23 @@ def samples(folder: Path) -> Iterator[list[object]]:
         data[1].unlink()
 
 
+def photos(folder: Path, lab: Path) -> list[object]:
+    """The larger set is the calibration and evaluation photos, as they are and flipped."""
+    resnet, many = lab / "models/resnet50", folder / "many.npy"
+    with ProcessPoolExecutor(1) as pool:  # or each later child would start with its peak memory
+        count = pool.submit(write_ten_times, resnet, many).result()
+    costs = [quantize(resnet / "model.onnx", data) for data in (resnet / "calib.npz", many)]
+    return ratios(f"ResNet-50 on {count:,} and {10 * count:,} photos", *costs)
+
+
+def write_ten_times(folder: Path, path: Path) -> int:
+    few, others = (np.load(folder / name)["pixels"] for name in ("calib.npz", "eval.npz"))
+    every = np.concatenate([few, others])
+    views = every, every[..., ::-1], every[..., ::-1, :], every[..., ::-1, ::-1]
+    np.save(path, np.resize(np.concatenate(views), (10 * len(few), *few.shape[1:])))
+    return len(few)
+
+
 def layers(folder: Path) -> Iterator[list[object]]:
     shape = (1, 16, 8, 8)
     data, costs = write_samples(folder / "x.npy", 16, shape), []
@@ -172,10 +191,14 @@ def main() -> None:
     parts = {part.__name__: part for part in (samples, layers, width, size, int4)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--lab", type=lambda text: Path(text).resolve())
+    arguments = parser.parse_args()
     rows: list[list[object]] = [["", "Small", "Large", "Ratio"]]
-    for name in parser.parse_args().parts:
+    for name in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             rows += parts[name](Path(folder))
+            if name == "samples" and arguments.lab:
+                rows.append(photos(Path(folder), arguments.lab))
     print_table(rows)
 
 
