@@ -1,4 +1,15 @@
+import gc
+import os
+
 import pytest
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the command line does, before NumPy loads
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would go through thousands of tests."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

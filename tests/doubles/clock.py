@@ -4,13 +4,18 @@
 in profile 1. DOUBLE_JITTER is a fraction that runs take more and less in turn. DOUBLE_DRIFT is
 the factor by which each run, of whatever engine, scales the time of all later ones.
 DOUBLE_SPELL is how many runs in a row take the same part of the jitter.
+With DOUBLE_HURRY, the wall clock of a process that loads the double runs so many times as fast.
 """
 
 import itertools
 import json
 import os
+import time
 
 _RUNS = itertools.count()
+
+if _HURRY := float(os.environ.get("DOUBLE_HURRY", 0)):
+    time.perf_counter = lambda: _HURRY * time.monotonic()
 
 
 def favour(costs, jitter=0.0, drift=1.0, spell=1):

@@ -112,11 +112,15 @@ def _serve(module, cuda):
     # What is imported here need not be again in each test's fork.
     for name in ("tests.doubles.driver", module, cuda, "tests.nets", "trtq.commands.build"):
         importlib.import_module(name)
+    for name in ("trtq.engine.tensorrt.build.worker", "trtq.commands.quantize"):
+        importlib.import_module(name)
+    warm_builds = importlib.import_module("tests.doubles.warm_builds")
     sys.modules["trtq.engine.building"].require_parsed = lambda *_: None  # as conftest.py does
     for line in sys.stdin:
         if child := os.fork():
             print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
         else:
+            warm_builds.install()
             _run(*json.loads(line))
 
 

@@ -241,7 +241,7 @@ def test_the_engine_runs_on_a_gpu_that_the_builders_default_leaves_out():
     small_mlp()
     for capability, named in ((7, 5), ("7.5",)), ((8, 0), NAMED["int4"]), ((8, 6), ()):
         install_gpu(capability)
-        report = trtq.build("model.onnx", fp16=True, **QUICK)
+        report = trtq.build("model.onnx", fp16=True, duration=0, warm_up=0, **QUICK)
         assert report.engine.compute_capabilities == named and report.timing, report.warnings
     install_gpu((7, 0))
     with pytest.raises(MachineError, match="Turing and later"):

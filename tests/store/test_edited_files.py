@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import functools
 import gzip
 import io
 import json
@@ -9,6 +10,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import trtq
@@ -20,6 +22,21 @@ STORED = Path(__file__).parents[1] / "stored"
 BRANCHED = STORED / "format1/branched.onnx"  # its plan has every kind of recovery
 OLD_ENTRY = "b0fbcdc40fa2c40f27a3.json.gz"
 NOT_FINITE = [float("nan"), float("inf"), -float("inf")]
+
+
+@pytest.fixture(autouse=True)
+def the_model_is_converted_once(monkeypatch):
+    """It is loaded for each of thousands of edits, and ONNX's converter is most of that."""
+    convert = onnx.version_converter.convert_version
+
+    @functools.cache
+    def converted(content, opset):
+        return convert(onnx.load_from_string(content), opset).SerializeToString()
+
+    def convert_version(model, opset):
+        return onnx.load_from_string(converted(model.SerializeToString(), opset))
+
+    monkeypatch.setattr(onnx.version_converter, "convert_version", convert_version)
 
 
 def places(data, path=()):

@@ -67,6 +67,7 @@ def test_from_wheels_alone_the_block_has_the_machine_and_each_check():
     install_command("nvidia-smi", "580.65.06")
     install_command("trtexec", "GPU Compute Time: min = 0.9 ms, median = 1.1 ms")
     runner.BUDGET_S = 3600  # the machine may be busy
+    os.environ["DOUBLE_HURRY"] = "20"
     checkup = runner.check_gpu(speed_shape=(1, 4, 4))
     skipped = {each.title for each in checkup.checks if each.status == "skipped"}
     lacking = {"Streaming", "Calibrator", "--implicit", "--device cuda", "--version-compatible"}

@@ -292,7 +292,7 @@ def test_pinned_layers_never_move():
 def test_a_candidate_that_fails_the_guard_or_the_build_is_listed_with_its_reason():
     keep_up_float()
     transformer(sharpness=8)
-    floor = quantize(min_sqnr=1, cache=False).accuracy.sqnr_low_db - 0.3
+    floor = quantize(min_sqnr=1, cache=False).accuracy.sqnr_low_db - 0.15
     favour(WORTH_IT | {"up": -0.2, "depthwise": -0.2, "mix": -0.2})
     built = count_builds()
     report = tune(min_sqnr=floor)
