@@ -10,7 +10,7 @@ from trtq.accuracy.recover import probe
 from trtq.ort.session import Session
 from trtq.report.wording import _scales
 
-RUNS = 120
+RUNS = 200
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_skimmed_samples_give_the_same_accuracy_in_any_order(monkeypatch):
     assert quantize(calib=None).calibration.converged_on == 32
 
 
-@pytest.mark.parametrize("loud", range(3))
+@pytest.mark.parametrize("loud", range(8))
 def test_the_largest_value_of_any_sample_is_seen(skimming, loud):
     data = convnet()
     data[loud] *= 7
@@ -51,7 +51,7 @@ def test_the_largest_value_of_any_sample_is_seen(skimming, loud):
     model = onnx.load("model.onnx")
     model.graph.output.add(name="hidden")
     onnx.save(model, "tapped.onnx")
-    assert report.calibration.converged_on == 32
+    assert report.calibration.converged_on == 128
     assert clips(report)["x"] == pytest.approx(np.abs(data).max(), rel=1e-3)
     assert clips(report)["hidden"] == pytest.approx(run("tapped.onnx")[1].max(), rel=1e-3)
 

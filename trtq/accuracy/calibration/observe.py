@@ -10,7 +10,7 @@ from dataclasses import replace
 from trtq.accuracy.calibration.collect import Observations, Wanted, collect
 from trtq.accuracy.calibration.padding import Padding
 from trtq.accuracy.calibration.peaks import KnownPeaks
-from trtq.accuracy.calibration.settling import enough_runs
+from trtq.accuracy.calibration.settling import FEWEST_WITHOUT, enough_runs
 from trtq.accuracy.calibration.stats import CalibrationStats
 from trtq.graph.branches import Branch, scopes_of
 from trtq.graph.constants import is_constant
@@ -41,7 +41,7 @@ def observe(
 ) -> CalibrationStats:
     """Statistics without recovery. The tensors in `axes` get histograms over `runs`."""
     axes, padding = axes or {}, padding or Padding()
-    enough = enough_runs(graph, samples, shapes, axes, padding)
+    enough = enough_runs(graph, samples, shapes, axes, padding, FEWEST_WITHOUT)
     watched = tensors_to_watch(graph)
     wanted = Wanted(tensors=list(axes), watched=watched, padding=padding, enough=enough)
     observed = collect(graph, samples, runs, shapes, wanted, device)
@@ -69,8 +69,11 @@ def stats_from_observations(
     wanted = Wanted(tensors=(), watched=[*tensors_to_watch(graph), *axes])
     observed.absorb(collect(graph, samples, others, shapes, wanted, device))
     observed.peaks = complete_peaks(graph, observed.peaks)
+    # A skimmed run's values count too, since the ranges know its extremes.
+    factor = len(runs) / max(len(runs) - observed.skimmed, 1)
     counts = {
-        name: int(observed.histograms[name].counts.sum()) // _channels(shapes.get(name), axis)
+        name: int(factor * observed.histograms[name].counts.sum())
+        // _channels(shapes.get(name), axis)
         for name, axis in axes.items()
     }
     stats = stats_from_peaks(graph, observed.peaks, shapes)

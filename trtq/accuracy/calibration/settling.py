@@ -17,7 +17,8 @@ from trtq.graph.signature import Shape
 from trtq.ort.survey import element_count
 from trtq.samples.store import Samples
 
-_FEWEST_RUNS = 32  # since a run's values are alike
+# A run's values are alike. Ranges that rest on histograms alone need more runs to see the tails.
+FEWEST_WITH_GRADIENTS, FEWEST_WITHOUT = 32, 128
 # Of each channel that a layer reads. A matrix is wider, and its rounding needs more rows.
 _VALUES_FOR_A_CONVOLUTION, _VALUES_FOR_A_MATRIX = 1500, 8192
 _NEGLIGIBLE = 0.01  # of the MACs, such as a classifier's head, which sees one value in a run
@@ -30,6 +31,7 @@ def enough_runs(
     shapes: Mapping[str, Shape],
     axes: Mapping[str, int | None],
     padding: Padding,
+    fewest: int,
 ) -> int | None:
     """For the tensors in `axes`. None if every run must be read in full: a stream's first runs are
     no fair draw, a branch may be rare, and skimming cannot leave out padding."""
@@ -46,5 +48,5 @@ def enough_runs(
     for runs, count in sorted(needs, reverse=True):
         negligible -= count
         if negligible < 0:
-            return math.ceil(max(_FEWEST_RUNS, runs, _CHEAP_ELEMENTS / element_count(shapes, axes)))
+            return math.ceil(max(fewest, runs, _CHEAP_ELEMENTS / element_count(shapes, axes)))
     return None

@@ -11,7 +11,7 @@ import numpy as np
 from trtq.accuracy.calibration.collect import Wanted
 from trtq.accuracy.calibration.observe import stats_from_observations
 from trtq.accuracy.calibration.peaks import KnownPeaks
-from trtq.accuracy.calibration.settling import enough_runs
+from trtq.accuracy.calibration.settling import FEWEST_WITH_GRADIENTS, enough_runs
 from trtq.accuracy.calibration.stats import CalibrationStats, Sensitivity
 from trtq.accuracy.evaluate.readout import Readout
 from trtq.accuracy.recover.bias import BiasCorrection
@@ -107,7 +107,7 @@ def recover(
     if settings.static_scales or settings.format != INT8.name:
         techniques = [each for each in techniques if not isinstance(each, TokenScales)]
     needs = [each.needs(layers, formats.weights) for each in techniques]
-    enough = enough_runs(graph, samples, shapes, axes, readout.padding)
+    enough = enough_runs(graph, samples, shapes, axes, readout.padding, FEWEST_WITH_GRADIENTS)
     with InputRows([rows for each in needs for rows in each.rows], len(runs[:enough])) as rows:
         wanted = Wanted(
             tensors=list(axes),
