@@ -2,16 +2,18 @@
 """Accuracy, time and peak memory of trtq beside ONNX Runtime, ModelOpt and NNCF, each at its best.
 
     python scripts/benchmark.py LAB [MODEL ...] [--format fp8] [--accuracy [--picture FILE.svg]]
-    python scripts/benchmark.py LAB [MODEL ...] --techniques | --constants
+    python scripts/benchmark.py LAB [MODEL ...] --techniques | --constants | --rounds N
 
 LAB comes from scripts/reference/setup. Every figure is of a whole process, and all are from this
 one run. With --accuracy each result is also scored on the evaluation arrays, and trtq's is built.
 --techniques scores trtq with each of its recovery techniques switched off in turn, and
---constants with other values of its policy constants.
+--constants with other values of its policy constants. --rounds times trtq and ONNX Runtime's
+min-max in turn, so many times, since single runs vary.
 """
 
 from __future__ import annotations
 
+from statistics import median
 import argparse
 import compileall
 import json
@@ -51,15 +53,15 @@ class Trial:
         """A rival that fails on its best settings gets its defaults, or else no figures."""
         best = BEST[self.model].get(tool) if self.format == "int8" else None
         if tool == MIN_MAX and best:
-            self.costs[BASELINE] = self._quantize(tool)
+            self.costs[BASELINE] = self.quantize(tool)
         for named in [f"{tool}: {best}", tool] if best else [tool]:
-            cost = self._quantize(named)
+            cost = self.quantize(named)
             if not cost.code:
                 self.costs[tool] = cost
                 return
             print(f"{named} fails on {self.model}: {cost.errors[-300:]}", file=sys.stderr)
 
-    def _quantize(self, named: str) -> Cost:
+    def quantize(self, named: str) -> Cost:
         tool = named.partition(":")[0]
         command = quantizer(named, self.lab, self.model, self.result(tool), self.format)
         return measure(command, check=tool not in RIVALS)
@@ -69,16 +71,27 @@ def cost_column(costs: dict[str, Cost]) -> Column:
     column = {tool: str(each) for tool, each in costs.items()}
     rivals = [each for tool, each in costs.items() if not tool.startswith("trtq")]
     for ours in (tool for tool in costs if tool.startswith("trtq")) if rivals else ():
-        if BASELINE in costs:
-            column[f"{ours}: time / min-max"] = (
-                f"{costs[ours].seconds / costs[BASELINE].seconds:.2f}"
-            )
-            column[f"{ours}: memory / min-max"] = (
-                f"{costs[ours].gigabytes / costs[BASELINE].gigabytes:.2f}"
-            )
         leanest = min(each.gigabytes for each in rivals)
         column[f"{ours}: memory / leanest rival"] = f"{costs[ours].gigabytes / leanest:.2f}"
     return column
+
+
+def rounds_column(trial: Trial, rounds: int) -> Column:
+    """The ratios of the medians."""
+    costs: dict[str, list[Cost]] = {MIN_MAX: [], "trtq --fast": [], "trtq": []}
+    for _ in range(rounds):
+        for tool, each in costs.items():
+            each.append(trial.quantize(tool))
+    medians = {
+        tool: (median(x.seconds for x in each), median(x.gigabytes for x in each))
+        for tool, each in costs.items()
+    }
+    theirs = medians.pop(MIN_MAX)
+    return {
+        f"{tool}: {what}": f"{ours[index] / theirs[index]:.2f}"
+        for index, what in enumerate(("time", "memory"))
+        for tool, ours in medians.items()
+    }
 
 
 def metric_column(trial: Trial) -> Column:
@@ -146,6 +159,8 @@ def constant_column(trial: Trial) -> Column:
 
 def columns(trial: Trial, arguments: argparse.Namespace) -> list[Column]:
     """One for each table."""
+    if arguments.rounds:
+        return [rounds_column(trial, arguments.rounds)]
     if arguments.techniques:
         return [technique_column(trial)]
     if arguments.constants:
@@ -169,6 +184,7 @@ def main() -> None:
     tables = parser.add_mutually_exclusive_group()
     for flag in "--accuracy", "--techniques", "--constants":
         tables.add_argument(flag, action="store_true")
+    tables.add_argument("--rounds", type=int)
     parser.add_argument("--without", action="append", default=[], choices=(*RIVALS, "trtq --fast"))
     parser.add_argument("--picture", type=Path, help="with --accuracy: draw it against time")
     arguments = parser.parse_args()
