@@ -6,6 +6,8 @@ import pytest
 import trtq
 from tests.encoders import TOKENS, attention
 from tests.nets import Net, Result, quantize, worst_sqnr
+from trtq.accuracy.evaluate.evaluator import Evaluator
+from trtq.results import Agreement
 
 PRODUCTS = {"scores", "mix"}
 
@@ -82,3 +84,18 @@ def test_including_a_part_brings_the_whole_block_and_keeps_it_from_the_guard():
     layers = {layer.name: layer for layer in quantize(include="mix").layers}
     assert int8_products() == PRODUCTS and np.isfinite(worst_sqnr())
     assert layers["projection"].reason == layers["scores"].reason == "its attention block is INT8"
+
+
+def test_a_block_stays_float_if_it_would_cost_the_agreement(monkeypatch):
+    """No other layer is given up to make room for it."""
+    transformer()
+    usual = {layer.name for layer in quantize(cache=False).layers if layer.precision == "int8"}
+
+    def agreement_to_reach(self, variant, accuracy):
+        is_fused = PRODUCTS.intersection(variant.plan.quantized_layers)
+        return Agreement(kind="top1", value=1.0, count=100) if is_fused else None
+
+    monkeypatch.setattr(Evaluator, "agreement_to_reach", agreement_to_reach)
+    report = quantize(cache=False)
+    assert usual > PRODUCTS
+    assert {layer.name for layer in report.layers if layer.precision == "int8"} == usual - PRODUCTS

@@ -43,7 +43,7 @@ def ranked(plan: Plan, costs: SparingCosts = UNKNOWN_COSTS) -> list[str]:
 
 
 def cheap_and_harmful(
-    plan: Plan, other_noise: float, costs: SparingCosts, most_macs: float = MOST_MACS
+    plan: Plan, other_noise: float, costs: SparingCosts, most_macs: float
 ) -> list[str]:
     """The handful of layers within the budgets whose noise is greatest, if that is worth having.
 

@@ -56,7 +56,7 @@ class Sparing:
     def by_prediction(self, plan: Plan) -> Measured | None:
         """Where sparing plainly pays, `plan` itself need not be simulated. None if it is not plain,
         or if the simulation of the spared plan does not bear the predictions out."""
-        layers = search.cheap_and_harmful(plan, self._other_noise, self._costs)
+        layers = search.cheap_and_harmful(plan, self._other_noise, self._costs, search.MOST_MACS)
         if self._costs.growth or not layers:
             return None
         trial = _Trial(layers, search.WORTHWHILE_DB)
@@ -93,7 +93,7 @@ class Sparing:
             budget = f"{search.MOST_GROWTH:.0%} more bytes in all"
             reason = f"spared: it causes much error for its size, within a budget of {budget}"
             return [_Trial(layers, _WORTH_THE_BYTES_DB, reason)] if layers else []
-        harmful = search.cheap_and_harmful(plan, self._other_noise, costs)
+        harmful = search.cheap_and_harmful(plan, self._other_noise, costs, search.MOST_MACS)
         costless = search.without_work(plan, harmful, costs)
         least_gain_db, trials = _least_gain_db(start.sqnr_db), []
         if harmful != costless and self._may_gain(start, harmful, least_gain_db):

@@ -180,6 +180,8 @@ class _Calibration:
 
         floats = Measured(plan, evaluator.accuracy(first.with_plan(plan)))
         best = with_fused_attention(graph, floats, self._blocks, guard, residual_noise(stats, plan))
+        if evaluator.agreement_to_reach(first.with_plan(best.plan), best.accuracy):
+            best = floats  # or the guard would give up far more layers to win the agreement back
         inputs = {name: values.shape for name, values in self._samples[0].items()}
         attention = None if best is floats else surveyed(self._blocks.values(), inputs)
         _warn_of_unjudged_branches(graph, self._samples, self._split, best.plan, self._device)
