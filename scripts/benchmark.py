@@ -13,7 +13,6 @@ min-max in turn, so many times, since single runs vary.
 
 from __future__ import annotations
 
-from statistics import median
 import argparse
 import compileall
 import json
@@ -23,6 +22,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from reference import metrics
