@@ -11,7 +11,7 @@ import numpy as np
 
 from trtq.accuracy.calibration.histogram import Histogram
 from trtq.accuracy.calibration.padding import Counted, Padding
-from trtq.accuracy.calibration.peaks import PeakWatch
+from trtq.accuracy.calibration.peaks import PeakWatch, peak_of
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Feed, Shape
 from trtq.ort.blame import FloatModelError, blaming_the_model
@@ -234,8 +234,7 @@ def _skimmed(
             half[name] = np.fmin(low, lowest), np.fmax(high, highest)
     for half, channels in zip(ends, observed.halves, strict=True):
         for name, both in half.items():
-            peak = float(np.fmax.reduce(np.fmax(both[1], -both[0]), initial=0))
-            observed.peaks[name] = max(peak, observed.peaks.get(name, 0.0))
+            observed.peaks[name] = max(peak_of(*both), observed.peaks.get(name, 0.0))
             if name in wanted.axes:
                 lowest, highest = np.nan_to_num(both, posinf=0, neginf=0)
                 channels[name] = ChannelStats(lowest, highest, np.zeros(len(lowest)), 0)

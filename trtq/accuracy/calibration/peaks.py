@@ -1,7 +1,7 @@
 """The extremes of tensors, found inside the model's own run.
 
-Each tensor is reduced as soon as it exists. So it need not stay in memory, and it never leaves the
-device.
+Each tensor is reduced as soon as it exists. So it need not stay in memory, and only its extremes
+are outputs.
 """
 
 from __future__ import annotations
@@ -51,10 +51,12 @@ class PeakWatch:
         return found
 
     def peaks(self, results: Feed) -> dict[str, float]:
-        return {
-            name: float(np.fmax.reduce(np.fmax(highest, -lowest), initial=0))
-            for name, (lowest, highest) in self.ranges(results).items()
-        }
+        return {name: peak_of(*ends) for name, ends in self.ranges(results).items()}
+
+
+def peak_of(lowest: Array, highest: Array) -> float:
+    """The largest magnitude, NaN aside."""
+    return float(np.fmax.reduce(np.fmax(highest, -lowest), initial=0))
 
 
 def _extremes(write: Writer, tensor: gs.Tensor, axes: list[int] | None) -> list[gs.Variable]:
