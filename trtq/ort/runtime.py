@@ -105,6 +105,21 @@ def run_session(session: Any, feed: Feed) -> list[Array]:
         raise _explain(error) from None
 
 
+def run_bound(session: Any, feed: Feed, places: Mapping[str, str]) -> Any:
+    """The binding that holds the outputs in `places`, each on the device that is given there."""
+    binding = session.io_binding()
+    try:
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, np.asarray(array, order="C"))
+        for name, device in places.items():
+            binding.bind_output(name, device)
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+    except Exception as error:
+        raise _explain(error) from None
+    return binding
+
+
 def _as_value(array: Array) -> Any:
     """It shares the array's memory. ONNX Runtime takes BF16 only as bits."""
     if not is_bf16_array(array):

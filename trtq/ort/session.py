@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from trtq.graph.ir import Graph, op_of
 from trtq.graph.protos import onnx_type
 from trtq.graph.signature import Array, Feed
 from trtq.graph.writer import PRIME_PERIOD, Writer
+from trtq.ort import on_device
 from trtq.ort.bfloat16 import compute_bf16_in_fp32, is_bf16_array
 from trtq.ort.runtime import element_type, open_session, run_session
 from trtq.ort.supplied import PythonOperator, function_for
@@ -43,6 +44,7 @@ class Session:
     """Runs `graph`, which it takes over. `workers` threads may call it at once.
 
     `once` skips all preparation that only pays over many runs, and a small number of `runs` some.
+    The outputs that are `kept` may stay on a GPU, as `OnDevice`.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Session:
         workers: int = 1,
         once: bool = False,
         runs: int | None = None,
+        kept: Collection[str] = (),
     ) -> None:
         _fix_random_numbers(graph)
         compute_bf16_in_fp32(graph)
@@ -95,9 +98,9 @@ class Session:
                 if index < len(parts) - 1 and not is_constant(tensor):
                     tensor.dtype, tensor.shape = element_type(declared.type), None
             reads = [value.name for value in model.graph.input]
-            run = functools.partial(
-                _run, session, reads, [t.name for t in part.outputs], self._lent
-            )
+            left = _left_on(device, session, set(kept) - later)
+            writes = [tensor.name for tensor in part.outputs]
+            run = functools.partial(_run, session, reads, writes, self._lent, left, device)
             self._stages.append(_Stage(run, later))
 
     def _values(self, weight: gs.Constant) -> Array:
@@ -120,8 +123,27 @@ class _Stage(NamedTuple):
     later: set[str]  # what the stages after it read
 
 
-def _run(session: Any, reads: list[str], writes: list[str], lent: Feed, values: Feed) -> Feed:
+def _left_on(device: str, session: Any, kept: set[str]) -> set[str]:
+    types = {each.name: each.type for each in session.get_outputs()}
+    can_bind = all(kind.startswith("tensor(") for kind in types.values())
+    if device not in on_device.SEPARATE_MEMORY or not can_bind:
+        return set()
+    return {name for name in kept if types.get(name) == "tensor(float)"}
+
+
+def _run(
+    session: Any,
+    reads: list[str],
+    writes: list[str],
+    lent: Feed,
+    left: set[str],
+    device: str,
+    values: Feed,
+) -> dict[str, Any]:
     given = {name: values[name] if name in values else lent[name] for name in reads}
+    if left:
+        results = on_device.run_leaving(session, given, writes, left, device)
+        return dict(zip(writes, results, strict=True))
     return dict(zip(writes, run_session(session, given), strict=True))
 
 

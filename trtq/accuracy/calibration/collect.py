@@ -9,23 +9,26 @@ from typing import TypeAlias
 
 import numpy as np
 
-from trtq.accuracy.calibration.histogram import Histogram
+from trtq.accuracy.calibration.batches import Batch, batches, lie_by_row
+from trtq.accuracy.calibration.histogram import LEAST_THINNED, Histogram
 from trtq.accuracy.calibration.padding import Counted, Padding
 from trtq.accuracy.calibration.peaks import PeakWatch, peak_of
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Feed, Shape
 from trtq.ort.blame import FloatModelError, blaming_the_model
+from trtq.ort.on_device import Reduced, Values, on_host, reduced
 from trtq.ort.plugins import runnable_part
 from trtq.ort.routes import Route, find_routes
 from trtq.ort.session import BYTES_PER_ELEMENT, Session, worker_count
 from trtq.ort.survey import element_count
 from trtq.samples.store import Samples
-from trtq.system.progress import track
+from trtq.system.progress import Progress, track
 from trtq.system.threads import ForEach, in_order, spare_cores
 
 ADVICE = "Fewer --samples or --device cuda would shorten it."
-# Is shown a run's position, a tensor's name and its values. Several threads may call it at once.
-Tap: TypeAlias = Callable[[int, str, Array], None]
+# Is shown a run's position, a tensor's name, its values, and the number of runs that they are of.
+# Several threads may call it at once.
+Tap: TypeAlias = Callable[[int, str, Values, int], None]
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,6 @@ class ChannelStats:
     highest: Array
     total: Array
     count: int
-
-    @staticmethod
-    def of(values: Array, axis: int | None) -> ChannelStats:
-        rows = by_channel(values, axis)
-        lowest, highest = rows.min((0, 2), initial=np.inf), rows.max((0, 2), initial=-np.inf)
-        total = np.einsum("bca->c", rows).astype(np.float64)  # thrice as fast as sum
-        return ChannelStats(lowest, highest, total, rows.shape[0] * rows.shape[2])
 
     def __add__(self, other: ChannelStats) -> ChannelStats:
         return ChannelStats(
@@ -65,12 +61,12 @@ class ChannelStats:
         return self.total / max(self.count, 1)
 
 
-def by_channel(values: Array, axis: int | None) -> Array:
-    """A view as [before, channel, after]. With no axis, everything is one channel."""
+def by_channel(shape: Shape, axis: int | None) -> Shape:
+    """As [before, channel, after]. With no axis, everything is one channel."""
     if axis is None:
-        return values.reshape(1, 1, -1)
-    shape, axis = values.shape, axis % values.ndim
-    return values.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        return 1, 1, math.prod(shape)
+    axis %= len(shape)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 @dataclass
@@ -123,27 +119,51 @@ class Observer:
         self._watch = PeakWatch(graph, set(wanted.watched) - set(self.tensors))
 
     def reduce(
-        self, position: int, results: Feed, counted: Counted, for_each: ForEach
+        self, position: int, results: Feed, counted: Counted, for_each: ForEach, runs: int = 1
     ) -> Observations:
-        """The run's `position` among all runs decides its half. `results` lose the tensors."""
+        """`results` are of so many `runs`, and lose the tensors. The `position` of the first among
+        all runs decides their half."""
         found, wanted = Observations(peaks=self._watch.peaks(results)), self._wanted
 
         def summarize(name: str) -> None:
-            whole = results.pop(name)
-            values = counted.select(whole, wanted.axes.get(name, -1))
-            found.histograms[name] = histogram = _histogram(name, values, self._samples)
+            whole: Values = results.pop(name)
+            axis, values = wanted.axes.get(name), whole
+            if not counted.is_all:
+                values = counted.select(whole := on_host(whole), wanted.axes.get(name, -1))
+            view = _by_row(values.shape, axis)
+            by_row = reduced(values, view)
+            rows = self._samples * view[0] / max(counted.rows.sum(), 1)
+            found.histograms[name] = histogram = _histogram(name, values, by_row, rows)
             found.peaks[name] = math.inf if histogram.has_infinity else histogram.largest
             if values is not whole:
-                found.peaks[name] = float(np.nanmax(np.abs(whole), initial=0))
+                found.peaks[name] = float(np.nanmax(np.abs(on_host(whole)), initial=0))
             if name in wanted.axes:
                 if histogram.has_infinity:
-                    values = np.nan_to_num(values, posinf=0, neginf=0)
-                found.halves[position % 2][name] = ChannelStats.of(values, wanted.axes[name])
+                    values = np.nan_to_num(on_host(values), posinf=0, neginf=0)
+                    by_row = reduced(values, view)
+                found.halves[position % 2][name] = _channels(by_row, view)
                 if wanted.tap:
-                    wanted.tap(position, name, values)
+                    wanted.tap(position, name, values, runs)
 
         for_each(summarize, self.tensors)
         return found
+
+
+def _by_row(shape: Shape, axis: int | None) -> Shape:
+    """As [row, before, channel, after]. The rows are those of a batch of large samples."""
+    if math.prod(shape[1:]) < LEAST_THINNED or (axis is not None and not axis % len(shape)):
+        return 1, *by_channel(shape, axis)
+    return shape[0], *by_channel((1, *shape[1:]), axis)
+
+
+def _channels(by_row: Reduced, view: Shape) -> ChannelStats:
+    rows, before, _, after = view
+    return ChannelStats(
+        by_row.lowest.min(0, initial=np.inf),
+        by_row.highest.max(0, initial=-np.inf),
+        by_row.total.sum(0, np.float64),
+        rows * before * after,
+    )
 
 
 def collect(
@@ -178,26 +198,36 @@ def _observations(
     wanted: Wanted,
     device: str,
 ) -> Iterator[Observations]:
-    """One for each run."""
+    """One for each run, or batch of short runs."""
     probe = route.graph.clone()
     own_outputs, probe.outputs = list(probe.outputs), []
     observer = Observer(probe, wanted, samples)
     probe.outputs = probe.outputs or own_outputs
     workers = worker_count(4 * element_count(shapes, observer.tensors), device)
-    session = Session(probe.tidy(), device, fuse=True, workers=workers, runs=len(route.runs))
+    session = Session(
+        probe.tidy(),
+        device,
+        fuse=True,
+        workers=workers,
+        runs=len(route.runs),
+        kept=observer.tensors,
+    )
 
-    def reduce(job: tuple[int, Feed]) -> Observations:
-        run, feed = job
-        feed = wanted.padding.shortened(feed, positions[run])
-        with blaming_the_model(feed):
-            results = session(feed)
-        counted = wanted.padding.counted(samples, run, feed)
-        return observer.reduce(positions[run], results, counted, for_each)
+    def reduce(batch: Batch) -> tuple[int, Observations]:
+        with blaming_the_model(batch.feed):
+            results = session(batch.feed)
+        found = observer.reduce(batch.position, results, batch.counted, for_each, batch.runs)
+        return batch.runs, found
 
-    jobs = zip(route.runs, samples.feeds(route.runs), strict=True)
+    may_stack = not route.branches and lie_by_row(shapes.get(name, ()) for name in observer.tensors)
+    runs = {run: positions[run] for run in route.runs}
     label = "Calibrating" if observer.tensors else "Finding the peaks"
-    with spare_cores(workers) as for_each:
-        yield from track(in_order(reduce, jobs, workers), label, len(route.runs), ADVICE)
+    with spare_cores(workers) as for_each, Progress(label, len(runs), ADVICE) as progress:
+        for count, found in in_order(
+            reduce, batches(samples, runs, wanted.padding, may_stack=may_stack), workers
+        ):
+            yield found
+            progress.advance(count)
 
 
 def _skimmed(
@@ -243,9 +273,10 @@ def _skimmed(
     return observed
 
 
-def _histogram(name: str, values: Array, samples: int) -> Histogram:
+def _histogram(name: str, values: Values, by_row: Reduced, rows: float) -> Histogram:
+    extremes = np.concatenate([by_row.lowest.min(1, initial=0), by_row.highest.max(1, initial=0)])
     try:
-        return Histogram.of_batch(values, samples)
+        return Histogram.of_batch(values, extremes, rows)
     except ValueError:
         raise FloatModelError(
             f"the float model itself produces NaN on this data, in tensor {name!r}, before any "

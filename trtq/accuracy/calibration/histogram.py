@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from trtq.graph.signature import Array
+from trtq.ort.on_device import Values, on_host, picked
 
 _SHIFT = 13  # leaves the exponent and 10 bits of the mantissa
 _OCTAVE = 1024
 _OCTAVES = 24
 _ENOUGH_VALUES = 800_000  # in all samples: 80 of them lie past the 99.99th percentile
-_LEAST_THINNED = 1 << 13  # values of one sample
-_STRIDES = (31, 29, 23, 19, 17, 13, 11, 7, 5, 3)
+LEAST_THINNED = 1 << 13  # values of one sample
+_FEWEST_PICKED = 1 << 11
 _INFINITY = 0x7F800000
 _CHUNK = 1 << 15  # stays in the processor's cache
 _MAGNITUDE = 0x7FFFFFFF  # all bits but the sign
@@ -63,25 +64,17 @@ class Histogram:
         return Histogram(_counts(flat, largest, weights), abs(largest))
 
     @staticmethod
-    def of_batch(values: Array, samples: int) -> Histogram:
-        """Where all `samples` together have millions of values, count only every few of
-        them, and each sample's extremes.
-
-        The stride shares no factor with a sample's size, so it visits all rows and columns. Order
-        and batching still make no difference.
-        """
-        size = math.prod(values.shape[1:])
-        widest = size * samples / _ENOUGH_VALUES
-        stride = next((prime for prime in _STRIDES if prime <= widest and size % prime), 1)
-        if stride == 1 or size < _LEAST_THINNED or not len(values):
-            return Histogram.of(values)
-        rows = values.reshape(len(values), size).astype(np.float32, copy=False)
-        extremes = np.concatenate([rows.max(1), rows.min(1)])
-        largest = float(np.abs(extremes).max())
-        if not math.isfinite(largest):
-            return Histogram.of(values)
-        thinned = _counts(rows[:, ::stride].ravel(), largest)
-        return Histogram(stride * thinned + _counts(extremes, largest), largest)
+    def of_batch(values: Values, extremes: Array, rows: float) -> Histogram:
+        """Where all runs' `rows` together have millions of values, count only one in every few,
+        and each row's `extremes`. Order and batching still make no difference."""
+        size, largest = math.prod(values.shape[1:]), float(np.abs(extremes).max(initial=0))
+        stride = int(size * rows / _ENOUGH_VALUES)
+        if stride < 2 or size < LEAST_THINNED or not math.isfinite(largest):
+            return Histogram.of(on_host(values))
+        stride = min(stride, size // _FEWEST_PICKED)
+        some = picked(values, (values.shape[0], size), _one_in_every(stride, size))
+        thinned = _counts(some.astype(np.float32, copy=False).ravel(), largest)
+        return Histogram(stride * thinned + _counts(extremes.astype(np.float32), largest), largest)
 
     def __add__(self, other: Histogram) -> Histogram:
         largest = max(self.largest, other.largest)
@@ -124,6 +117,13 @@ def _counts(values: Array, largest: float, weights: Array | None = None) -> Arra
         found = np.bincount(bins, None if weights is None else weights[chunk], BINS)
         counts += found.astype(np.int64, copy=False)
     return counts
+
+
+@functools.lru_cache(64)
+def _one_in_every(stride: int, size: int) -> Array:
+    """Each at random within its stretch, so that no row or column is passed over."""
+    starts = np.arange(0, size - stride + 1, stride)
+    return starts + np.random.default_rng(0).integers(stride, size=len(starts))
 
 
 @functools.cache

@@ -85,13 +85,15 @@ class Counted:
 class Padding:
     """The input `mask` is for the last positions of the input `sequence`. It is above `threshold`
     at real tokens, or if `inverted` at padding. With no mask, every token counts. The model is
-    known to give the same results on sequences that are cut to one of `lengths`."""
+    known to give the same results on sequences that are cut to one of `lengths`, and if it
+    `stacks`, on a batch of those."""
 
     mask: str | None = None
     sequence: str = ""
     threshold: float = 0.0
     inverted: bool = False
     lengths: tuple[int, ...] = ()
+    stacks: bool = False
 
     def shortened(self, feed: Feed, position: int) -> Feed:
         """For the run at this `position` among those that are fitted to."""
@@ -140,7 +142,7 @@ def find_padding(samples: Samples, run: Runner) -> Padding:
     for feed in samples.feeds(range(min(len(samples), _RUNS_SEARCHED))):
         for padding in _candidates({spec.name: feed[spec.name] for spec in samples.inputs}):
             if padding not in tried and _is_ignored(padding, feed, run):
-                return replace(padding, lengths=_safe_lengths(padding, samples, run))
+                return _with_shortcuts(padding, samples, run)
             tried.add(padding)
     return Padding()
 
@@ -181,15 +183,43 @@ def _is_ignored(padding: Padding, feed: Feed, run: Runner) -> bool:
     return _Results(padding, feed, run).are_those_of(changed)
 
 
-def _safe_lengths(padding: Padding, samples: Samples, run: Runner) -> tuple[int, ...]:
-    """Those that the first runs would be cut to, each tried on the shortest of these runs."""
+def stacked(feeds: Sequence[Feed]) -> Feed:
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def _with_shortcuts(padding: Padding, samples: Samples, run: Runner) -> Padding:
+    """The lengths that the first runs would be cut to are tried on the shortest of these runs."""
     feeds = samples.feeds(range(min(len(samples), _RUNS_SEARCHED)))
-    fits = {fit[0]: feed for feed in feeds if (fit := padding.fitting(feed, _LENGTHS))}
-    if not fits:
-        return ()
-    feed = fits[min(fits)]
-    whole, lengths = _Results(padding, feed, run), padding.fitting(feed, sorted(fits))
-    return tuple(each for each in lengths if whole.are_those_of(padding.cut(feed, each)))
+    fitting = [(fit[0], feed) for feed in feeds if (fit := padding.fitting(feed, _LENGTHS))]
+    if not fitting:
+        return padding
+    fitting.sort(key=lambda each: each[0])
+    feed, wanted = fitting[0][1], sorted({length for length, _ in fitting})
+    whole, lengths = _Results(padding, feed, run), padding.fitting(feed, wanted)
+    safe = tuple(each for each in lengths if whole.are_those_of(padding.cut(feed, each)))
+    pair = [padding.cut(feed, fitting[:2][-1][0]) for _, feed in fitting[:2]]
+    return replace(padding, lengths=safe, stacks=bool(safe) and _can_share_a_run(pair, run))
+
+
+def _can_share_a_run(feeds: Sequence[Feed], run: Runner) -> bool:
+    """Whether two samples give the same results as a batch as they do alone."""
+    shapes = {tuple(values.shape for values in feed.values()) for feed in feeds}
+    if len(feeds) < 2 or len(shapes) > 1 or any(shape[:1] != (1,) for shape in shapes.pop()):
+        return False
+    try:
+        together, alone = run(stacked(feeds)), [run(feed) for feed in feeds]
+        wanted = stacked([{name: each[name] for name in _floats(together)} for each in alone])
+    except (RunError, ValueError):  # the model takes no batch, or its results have none
+        return False
+    return all(_is_unchanged(want, together[name]) for name, want in wanted.items())
+
+
+def _floats(results: Feed) -> Feed:
+    return {
+        name: values
+        for name, values in results.items()
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    }
 
 
 class _Results:
@@ -214,8 +244,7 @@ class _Results:
         counted = Counted(np.ones(len(real), bool), real)
         return {
             name: counted.select(values, None if values.shape == real.shape else -1)
-            for name, values in results.items()
-            if isinstance(values, np.ndarray) and values.dtype.kind == "f"
+            for name, values in _floats(results).items()
         }
 
 

@@ -101,6 +101,7 @@ def map_gradients(
 
     The slopes of the tensors in `thinning` are thinned as they are made, which saves their memory.
     What is `wanted` of the forward pass is observed on the way, so that it need not run again.
+    Those tensors' values may then be `OnDevice`.
     The runs after the first `likely_enough` are not begun until the caller asks for one.
     """
     workers = gradient_workers(graph, shapes, edges, device)
@@ -116,7 +117,8 @@ def map_gradients(
         except Exception:  # the derivative rules are only for a graph that runs
             _require_forward_pass(graph, samples[route.runs[0]], device)
             raise
-        session = Session(extended, device, fuse=True, workers=workers, runs=len(route.runs))
+        count, kept = len(route.runs), observer.tensors
+        session = Session(extended, device, fuse=True, workers=workers, runs=count, kept=kept)
         return _Pass(backward, observer, session)
 
     def work(job: tuple[int, Feed]) -> R:

@@ -89,7 +89,8 @@ def layer_noise(
             noise[owners[edge]] += rounding.get(edge.tensor, 0) * share / (totals[edge.tensor] or 1)
         for name in errors.keys() & run.squares.keys():
             layer, error = errors[name]
-            rows = by_channel(run.values[layer.data.name], layer.channel_axis)
+            values = run.values[layer.data.name]
+            rows = values.reshape(by_channel(values.shape, layer.channel_axis))
             power = np.square(rows).sum((0, 2)) / max(rows[:, 0].size, 1)
             spread = np.einsum("goi,gi->go", error, power.reshape(layer.groups, -1)).ravel()
             noise[name] += float((spread * run.squares[name].sum(0)).sum())

@@ -18,6 +18,7 @@ import numpy as np
 from trtq.errors import MachineError
 from trtq.graph.layers import Weighted
 from trtq.graph.signature import Array
+from trtq.ort.on_device import Values, on_host, picked
 
 _STORED = np.dtype(ml_dtypes.bfloat16)  # half the disk of FP32, with its range
 _CHECKED_ON = 8  # one run in so many
@@ -69,9 +70,10 @@ class InputRows:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, position: int, tensor: str, values: Array) -> None:
-        for reading, layer in self._readers.get(tensor, {}).items() if values.size else ():
-            rows = _sampled(layer, values, self._per_run[reading], np.random.default_rng(position))
+    def add(self, position: int, tensor: str, values: Values, runs: int = 1) -> None:
+        for reading, layer in self._readers.get(tensor, {}).items() if all(values.shape) else ():
+            count = runs * self._per_run[reading]
+            rows = _sampled(layer, values, count, np.random.default_rng(position))
             content = np.ascontiguousarray(rows, _STORED).view(np.uint8).ravel().data
             with self._lock:
                 stretch = _Stretch(position, self._file.seek(0, 2), len(rows))
@@ -119,14 +121,14 @@ def _no_room(error: OSError) -> MachineError:
     )
 
 
-def _sampled(layer: Weighted, x: Array, count: int, generator: np.random.Generator) -> Array:
+def _sampled(layer: Weighted, x: Values, count: int, generator: np.random.Generator) -> Array:
     if layer.is_convolution:
         return _patches(layer, x, count, generator)
-    rows = x.reshape(-1, x.shape[-1])
+    rows = on_host(x).reshape(-1, x.shape[-1])
     return rows if len(rows) <= count else rows[generator.permutation(len(rows))[:count]]
 
 
-def _patches(layer: Weighted, x: Array, count: int, generator: np.random.Generator) -> Array:
+def _patches(layer: Weighted, x: Values, count: int, generator: np.random.Generator) -> Array:
     """Around different positions, drawn at random."""
     kernel, attrs, sizes = tuple(layer.weight.shape[2:]), layer.node.attrs, x.shape[2:]
     dilations = attrs.get("dilations", [1] * len(kernel))
@@ -134,7 +136,7 @@ def _patches(layer: Weighted, x: Array, count: int, generator: np.random.Generat
     is_same = "SAME" in attrs.get("auto_pad", "")
     pads = attrs.get("pads", [span // 2 * is_same for span in spans])
     places = [max(size + 2 * pads[axis] - spans[axis], 1) for axis, size in enumerate(sizes)]
-    per_image = min(math.ceil(count / len(x)), math.prod(places))
+    per_image = min(math.ceil(count / x.shape[0]), math.prod(places))
     corners = np.unravel_index(generator.choice(math.prod(places), per_image, False), places)
     taps = np.indices(kernel).reshape(len(kernel), -1, 1)
     index, inside = np.zeros((1, 1), np.intp), np.ones((1, 1), bool)  # [tap, patch]
@@ -142,9 +144,9 @@ def _patches(layer: Weighted, x: Array, count: int, generator: np.random.Generat
         read = corners[axis] - pads[axis] + taps[axis] * dilations[axis]
         index = index * size + np.clip(read, 0, size - 1)
         inside = inside & (read >= 0) & (read < size)
-    patches = x.reshape(*x.shape[:2], -1).take(index, axis=2)  # [image, channel, tap, patch]
+    patches = picked(x, (*x.shape[:2], math.prod(sizes)), index)  # [image, channel, tap, patch]
     bits = patches.astype(_STORED).view(np.uint16)  # which NumPy moves faster than BF16
     if not inside.all():
         bits *= inside.astype(np.uint16)
     rows = np.ascontiguousarray(np.moveaxis(bits, 3, 1))
-    return rows.reshape(len(x) * per_image, -1).view(_STORED)
+    return rows.reshape(x.shape[0] * per_image, -1).view(_STORED)

@@ -34,6 +34,7 @@ from trtq.accuracy.recover.tables import GrowingTable
 from trtq.accuracy.recover.token_rows import TokenRows, draw_rows, joined
 from trtq.graph.ir import Graph
 from trtq.graph.signature import Array, Shape
+from trtq.ort.on_device import on_host, picked
 from trtq.ort.survey import element_count
 from trtq.plan.placement import Edge
 from trtq.samples.store import Samples
@@ -145,11 +146,13 @@ class _Sums:
         pairs = {}
         for name, slopes in found.slopes.items():
             stride, axis, counted = self._strides.get(name, 1), self._axes[name], found.counted
+            values = found.values[name]
             if stride == 1:
-                x, slopes = (counted.select(each, axis) for each in (found.values[name], slopes))
-                x = by_channel(x, axis)
+                x, slopes = (counted.select(each, axis) for each in (on_host(values), slopes))
+                x = x.reshape(by_channel(x.shape, axis))
             else:  # thinning has lost the tokens' places
-                x = by_channel(found.values[name], axis)[:, :, position % stride :: stride]
+                view = by_channel(values.shape, axis)
+                x = picked(values, view, np.arange(position % stride, view[2], stride))
                 x, slopes = map(Counted(counted.rows).select, (x, slopes.reshape(x.shape)))
             pairs[name] = np.ascontiguousarray(x), slopes.reshape(x.shape)
         found.values, found.slopes = {}, {}
