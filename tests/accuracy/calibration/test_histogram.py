@@ -27,10 +27,22 @@ def test_order_and_batching_do_not_matter(seed):
         assert merged.largest == np.abs(values).max()
 
 
+def of_batch(values):
+    return Histogram.of_batch(values, np.concatenate([values.min(1), values.max(1)]), 20)
+
+
+@pytest.mark.parametrize("column", range(4))
+def test_thinning_passes_over_no_column(column):
+    values = np.zeros((1, 40_000, 4), np.float32)  # of which one in four is counted
+    values[..., column] = 1
+    counts = of_batch(values.reshape(1, -1)).counts
+    assert counts[1:].sum() / counts.sum() == pytest.approx(0.25, abs=0.01)
+
+
 def test_thinning_large_samples_keeps_the_extremes_the_ranges_and_batch_independence():
     values = heavy_tailed(3, 2 << 20).reshape(2, -1)
-    thinned, whole = Histogram.of_batch(values, 20), Histogram.of(values)
-    apart = Histogram.of_batch(values[1:], 20) + Histogram.of_batch(values[:1], 20)
+    thinned, whole = of_batch(values), Histogram.of(values)
+    apart = of_batch(values[1:]) + of_batch(values[:1])
     assert np.array_equal(thinned.counts, apart.counts)
     assert thinned.largest == whole.largest
     assert threshold(thinned, "percentile", INT8) == pytest.approx(
