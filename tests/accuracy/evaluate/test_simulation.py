@@ -37,6 +37,17 @@ def test_int8_weights_are_rounded_to_fp16(size, axis):
     np.testing.assert_array_equal(simulated(net, net.op("MatMul", x, weight)), expected)
 
 
+@pytest.mark.parametrize("size", [16, 160])
+def test_a_layer_of_any_size_reads_its_codes_unrounded(size):
+    net, scale = half_net(), np.float16(0.01234)
+    codes = net.rng.integers(-127, 128, (4, size))
+    x = net.pair(net.input(shape=codes.shape, data=(codes * scale).astype(np.float16)), scale)
+    exact = codes.astype(np.float32) * np.float32(scale)
+    expected = (3 * exact).astype(np.float16)
+    assert (expected != np.float16(3) * exact.astype(np.float16)).any()
+    np.testing.assert_array_equal(simulated(net, net.op("MatMul", x, 3 * np.eye(size))), expected)
+
+
 @pytest.mark.parametrize(("low", "high"), [(-0.3, 0.7), (None, 0.7)])
 def test_a_clip_reads_and_gives_fp16(low, high):
     net = half_net()

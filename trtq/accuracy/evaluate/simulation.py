@@ -3,7 +3,8 @@
 ONNX Runtime's fusions would swap in its own integer kernels, so they are off. Its FP16
 QuantizeLinear truncates in some releases, so each Q divides in FP32, as TensorRT does. Its CPU
 provider runs a chain of FP16 nodes in FP32, so each FP16 tensor is rounded on purpose. TensorRT
-keeps some values inside a fused kernel wider, which makes this the pessimistic end.
+keeps some values inside a fused kernel wider, which makes this the pessimistic end. An INT8 layer
+reads its input's codes, so the result of that DQ is never rounded.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from onnx import TensorProto
 
 from trtq.graph.constants import LazyConstant, cast, derive, is_constant
 from trtq.graph.convert import rewrite_bodies
-from trtq.graph.ir import Graph, op_of
+from trtq.graph.ir import Graph, made_by, op_of, producer
 from trtq.graph.operators import LAYER_OPS, MOVES
 from trtq.graph.quantizers import Quantizer, ScaleLayout, wrong_length
 from trtq.graph.signature import Array
@@ -106,13 +107,14 @@ def _divide_in_fp32(graph: Graph) -> int:
 
 
 def _compute_in_fp32(graph: Graph, *, layers: bool) -> int:
-    """The result is the same. ONNX Runtime's FP16 Clip takes as long as a convolution, and it would
-    widen a layer's weight again on each run. A body's `layers` are left, as their wide weights
-    would have to go into the message."""
+    """ONNX Runtime's FP16 Clip is slow, and it would widen a layer's weight again on each run. A
+    body's `layers` are left, as their wide weights would have to go into the message."""
 
     def is_slow(node: gs.Node) -> bool:
         has_weight = any(isinstance(tensor, LazyConstant) for tensor in node.inputs)
-        return op_of(node) == "Clip" or (layers and op_of(node) in LAYER_OPS and has_weight)
+        is_layer = layers and op_of(node) in LAYER_OPS
+        reads_codes = any(map(_is_from_int8, node.inputs))
+        return op_of(node) == "Clip" or (is_layer and (has_weight or reads_codes))
 
     in_fp16 = [n for n in graph.nodes if is_slow(n) and n.outputs[0].dtype == np.float16]
     for node in in_fp16:
@@ -128,4 +130,16 @@ def _compute_in_fp32(graph: Graph, *, layers: bool) -> int:
 def _widened(graph: Graph, tensor: gs.Tensor) -> gs.Tensor:
     if is_constant(tensor):
         return cast(graph.fresh(tensor.name), tensor, np.float32)
+    if _is_from_int8(tensor):
+        node = producer(tensor)
+        codes, scale, *zero = node.inputs
+        inputs = [codes, _widened(graph, scale), *zero]
+        return graph.add(node.op, inputs, tensor.name, np.float32, **node.attrs)
     return graph.add("Cast", [tensor], tensor.name, to=TensorProto.FLOAT)
+
+
+def _is_from_int8(tensor: gs.Tensor) -> bool:
+    if made_by(tensor) != "DequantizeLinear" or "output_dtype" in producer(tensor).attrs:
+        return False
+    dtype = producer(tensor).inputs[0].dtype
+    return dtype is not None and dtype == np.int8
