@@ -118,3 +118,20 @@ def test_the_guard_finds_the_same_with_and_without_checkpoints(format, monkeypat
     monkeypatch.setattr(checkpoints, "_MOST_BYTES", 0)
     assert outcome("two") == resumed
     assert not restored
+
+
+def test_another_targets_variant_starts_at_the_first_convtranspose(monkeypatch):
+    net, convolutions, resume = Net(), [], Checkpoints.resume
+    skip = net.block(net.block(net.block(net.input())))
+    low = net.block(net.op("MaxPool", skip, kernel_shape=[2, 2], strides=[2, 2]))
+    net.save(net.conv(net.op("Concat", net.up(low), skip, axis=1), 32))
+
+    def counting(store, graph):
+        resumption = resume(store, graph)
+        convolutions.append(Counter(node.op for node in graph.nodes)["Conv"])
+        return resumption
+
+    monkeypatch.setattr(checkpoints, "_WORTH_KEEPING", 32)
+    monkeypatch.setattr(Checkpoints, "resume", counting)
+    quantize()
+    assert (convolutions[0], convolutions[-1]) == (5, 1)

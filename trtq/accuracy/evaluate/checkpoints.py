@@ -25,6 +25,7 @@ from trtq.system.threads import each_layer
 
 _STRETCHES = 8  # of equally many layers, each of which may end in a checkpoint
 _WORTH_KEEPING = 32  # elements that are not computed again, for each one that is kept
+_WORTH_KEEPING_FOR_SURE = 4  # if it is known that they will be needed
 _MOST_BYTES = 1 << 28
 
 
@@ -153,7 +154,8 @@ def _sizes(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
 
 def _narrow_places(graph: Graph, sizes: Mapping[str, int]) -> Iterator[list[gs.Tensor]]:
     """For the narrowest place in each stretch, the tensors that are made before it and needed
-    after it. None that would cost more to keep than to compute again."""
+    after it. None that would cost more to keep than to compute again. The place before the first
+    ConvTranspose comes first, since other targets' variants differ from there on."""
     end = len(graph.nodes)
     last_use = {t.name: index for index, node in enumerate(graph.nodes) for t in node.inputs}
     last_use |= {tensor.name: end for tensor in graph.outputs}
@@ -173,13 +175,21 @@ def _narrow_places(graph: Graph, sizes: Mapping[str, int]) -> Iterator[list[gs.T
     widths = np.where(blocked.cumsum() > 0, np.inf, changes.cumsum())
     work, saved = made.cumsum(), 0
 
+    def crossing(place: int) -> list[gs.Tensor]:
+        return [tensor for tensor, first, last in lives if first <= place < last]
+
     layers = [index for index, node in enumerate(graph.nodes) if op_of(node) in LAYER_OPS]
+    for place in [index - 1 for index in layers[1:] if graph.nodes[index].op == "ConvTranspose"][
+        :1
+    ]:
+        if _WORTH_KEEPING_FOR_SURE * widths[place] <= work[place]:
+            yield crossing(place)
     for stretch in filter(len, np.array_split(layers, _STRETCHES)):
         backwards = np.arange(stretch[-1], stretch[0] - 1, -1)  # of equal places, the latest
         place = backwards[np.argmin(widths[backwards])]
         if _WORTH_KEEPING * widths[place] <= work[place] - saved:
             saved = work[place]
-            yield [tensor for tensor, first, last in lives if first <= place < last]
+            yield crossing(place)
 
 
 def _can_be_stored(tensor: gs.Tensor) -> bool:
