@@ -40,7 +40,7 @@ def noise_of(plan):
 
 
 def guard(floor_db=15.0, metric=None, noise=noise_of):
-    def measure(plan, label):
+    def measure(plan, label, needs_db):
         figure = -10 * math.log10(noise(plan))
         output = OutputAccuracy(name="y", sqnr_db=figure, cosine=1, max_error=0)
         return Accuracy(sqnr_db=figure, outputs=(output,))
@@ -108,7 +108,7 @@ def test_a_search_on_a_metric_takes_back_the_layers_that_do_not_move_it():
 
 @pytest.mark.parametrize(("count", "is_chance"), [(20, True), (2000, False)])
 def test_nearly_all_layers_are_not_given_up_for_a_gain_within_the_noise(count, is_chance):
-    def measure(plan, label):
+    def measure(plan, label, needs_db):
         agreement = Agreement(
             kind="boxes", value=0.9 if plan.quantized_layers else 0.99, count=count
         )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from trtq.accuracy.evaluate.adapters import rounding_to_fp16
 from trtq.accuracy.evaluate.goals import MOST_DISAGREEMENT, Goals, sampling_error
-from trtq.accuracy.evaluate.judge import Judge
+from trtq.accuracy.evaluate.judge import Judge, Lost
 from trtq.accuracy.evaluate.variant import Variant
 from trtq.accuracy.tasks.task import Namer
 from trtq.errors import InputError
@@ -122,13 +123,20 @@ class Evaluator:
     def has_figure(self, variant: Variant) -> bool:
         return self.can_measure or (bool(self._known) and variant.key in self._known)
 
-    def accuracy(self, variant: Variant, label: str = "Measuring accuracy") -> Accuracy:
-        """It is empty if there is no figure. It may lack the metric, which `scored` adds."""
+    def accuracy(
+        self, variant: Variant, label: str = "Measuring accuracy", needs_db: float = -math.inf
+    ) -> Accuracy:
+        """It is empty if there is no figure, or if the simulation was ended because it could not
+        reach `needs_db`. It may lack the metric, which `scored` adds."""
         if not self.has_figure(variant):
             return Accuracy()
         if variant.key not in self._known:
             try:
-                accuracy = self.judge().simulate(variant.simulated(), label, resume=True)
+                accuracy = self.judge().simulate(
+                    variant.simulated(), label, resume=True, needs_db=needs_db
+                )
+            except Lost:
+                return Accuracy()
             except RunError as error:
                 if not self.goals.criteria.is_quantized:  # of a float model, trtq made every node
                     raise

@@ -51,6 +51,10 @@ class Criteria:
     device: str = "cpu"
 
 
+class Lost(Exception):
+    """A trial's first samples already have more error than it may have on all."""
+
+
 class Judge:
     """`graph` is the normalized model, and `shapes` are of its tensors. `held_out` says whether
     the candidates' ranges were fitted to other samples than `runs`, if that is known.
@@ -124,6 +128,7 @@ class Judge:
                 self._next_steps[expected.run] = {
                     n: later[n] for n in clues.judged if n not in unread
                 }
+        self._signals = itself.read
         raw = itself.raw or itself.read
         self.readout.weigh(itself.read.weights(len(self._runs)), raw.weights(len(self._runs)))
         if not itself.read.has_signal:
@@ -157,14 +162,22 @@ class Judge:
         return sorted(run for reference in self._references for run in reference.runs)
 
     def simulate(
-        self, candidate: Graph, label: str = "Measuring accuracy", *, resume: bool = False
+        self,
+        candidate: Graph,
+        label: str = "Measuring accuracy",
+        *,
+        resume: bool = False,
+        needs_db: float = -math.inf,
     ) -> Accuracy:
         """Run a Q/DQ graph with every node meaning just what it says. Candidates that `resume`
-        skip what they have in common with earlier ones."""
+        skip what they have in common with earlier ones. Raises Lost as soon as the figure can no
+        longer reach `needs_db`."""
         session, present, resumption = self._session(candidate, resume=resume)
         is_forced = bool(self.tensors.forced)
         agreements = Agreements([] if is_forced else self._leading)
-        measurement = self._measure(session, present, agreements, label, self._workers, resumption)
+        measurement = self._measure(
+            session, present, agreements, label, self._workers, resumption, needs_db=needs_db
+        )
         if is_forced and (agreements := Agreements(self._leading)).outputs:
             # In the task's terms, the model's own decisions count.
             session = simulation(ending_at(candidate, self._outputs), self.device, self._workers)
@@ -330,9 +343,12 @@ class Judge:
         resumption: Resumption = _AFRESH,
         *,
         goes_on: bool = True,
+        needs_db: float = -math.inf,
     ) -> Measurement:
         measurement = Measurement(self._samples, self.readout, present, self._reference.parts)
         for case, expected in self._results(runner, label, workers, resumption):
+            if needs_db > -math.inf and measurement.read.ceiling_db(self._signals) < needs_db:
+                raise Lost
             next_step = None
             if goes_on and case.run in self._next_steps:
                 later = self._next_step(runner, case.feed, case.got, case.want)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trtq.accuracy.evaluate.metrics import Tally, decibels, low_end_db
+from trtq.accuracy.evaluate.metrics import SQNR_CAP_DB, Tally, decibels, low_end_db
 from trtq.accuracy.evaluate.parts import merge_alike, rightly_masked
 from trtq.accuracy.evaluate.reference import Expected
 from trtq.graph.signature import Array, Feed
@@ -114,6 +114,17 @@ class Scores:
             )
             for name, title, samples, _ in self._groups()
         )
+
+    def ceiling_db(self, whole: Scores) -> float:
+        """What the figure could be at best, if the samples that are left had no error. `whole` is
+        the float model against itself, on all of them."""
+        ceilings = [SQNR_CAP_DB]
+        for name in self._tallies.keys() & whole._tallies.keys():
+            signals, noises = whole._totals(name), self._totals(name)
+            for group in merge_alike([total.power for total in signals]):
+                signal = sum(signals[index].signal for index in group)
+                ceilings.append(decibels(signal, sum(noises[index].noise for index in group)))
+        return min(ceilings)
 
     def accuracy(self, *, held_out: bool) -> Accuracy:
         results, worst = self.results(), self.by_sample()[0]

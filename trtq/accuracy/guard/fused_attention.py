@@ -37,14 +37,14 @@ def with_fused_attention(
         if not chosen or len(chosen) < _FEWEST * len(blocks):
             break
         plan = _fusing(graph, start.plan, chosen)
-        accuracy = guard.passed(plan, f"Trying {len(chosen)} attention blocks in {plan.format}")
-        if accuracy is not None:
-            fused = Measured(plan, accuracy)
-            loss = start.sqnr_db - fused.sqnr_db
-            if loss <= _MOST_LOSS_DB[plan.format] or fused.sqnr_db >= _ACCURATE_DB:
-                return fused
-            if loss > _HOPELESS * _MOST_LOSS_DB[plan.format]:
-                break
+        hopeless_db = min(start.sqnr_db - _HOPELESS * _MOST_LOSS_DB[plan.format], _ACCURATE_DB)
+        label = f"Trying {len(chosen)} attention blocks in {plan.format}"
+        fused = guard.measure(plan, label, hopeless_db)
+        if fused.sqnr_db < hopeless_db:
+            break
+        least_db = min(start.sqnr_db - _MOST_LOSS_DB[plan.format], _ACCURATE_DB)
+        if fused.sqnr_db >= least_db and guard.passes(fused):
+            return fused
         chosen = chosen[: len(chosen) // 2]
     return start
 

@@ -50,14 +50,15 @@ class MetricTarget:
 
 
 class Guard:
-    """`measure(plan, label)` simulates a plan; the label is for the progress display.
+    """`measure(plan, label, needs_db)` simulates a plan; the label is for the progress display. It
+    may give no figure for a plan that falls short of `needs_db`.
     `fp16_nodes(plan)` lists the nodes that it runs in FP16, in the graph's order. `rounds_io` says
     that inputs or outputs are FP16 too."""
 
     def __init__(
         self,
         graph: Graph,
-        measure: Callable[[Plan, str], Accuracy],
+        measure: Callable[[Plan, str, float], Accuracy],
         floor_db: float,
         metric: MetricTarget | None = None,
         fp16_nodes: Callable[[Plan], Sequence[str]] = lambda plan: (),
@@ -68,8 +69,13 @@ class Guard:
         self._floor, self._metric = floor_db, metric
         self._rounds_io = rounds_io
 
-    def measure(self, plan: Plan, label: str = "Measuring accuracy") -> Measured:
-        measured = Measured(plan, self._measure(plan, label))
+    def measure(
+        self, plan: Plan, label: str = "Measuring accuracy", needs_db: float = -math.inf
+    ) -> Measured:
+        measured = Measured(plan, self._measure(plan, label, needs_db))
+        if measured.accuracy.sqnr_db is None and needs_db > -math.inf:
+            log.info("%s: ended early, as it cannot reach %.1f dB", label, needs_db)
+            return measured
         figures = f"{measured.sqnr_db:.1f} dB, low end {measured.low_db:.1f}"
         if agreement := measured.accuracy.agreement:
             figures += f", {agreement.kind} agreement {agreement.value:.3f}"
@@ -80,13 +86,14 @@ class Guard:
         """Move to FP32 the few nodes where FP16 does harm, if it does."""
         if start.sqnr_db >= search.GOOD_ENOUGH_DB:
             return start
-        return self._without_harm(start, self._all_in_fp32(start))
+        wide = self._all_in_fp32(start, start.sqnr_db + search.WORTHWHILE_DB)
+        return self._without_harm(start, wide)
 
     def _without_harm(self, start: Measured, wide: Measured) -> Measured:
         if wide.sqnr_db - start.sqnr_db < search.WORTHWHILE_DB:
             return start
         goal = min(wide.sqnr_db - NOISE_DB, _HARMLESS_DB)
-        found = self._fewest_in_fp32(start, wide, lambda each: each.sqnr_db >= goal)
+        found = self._fewest_in_fp32(start, wide, goal)
         macs = start.plan.layer_macs
         added = found.plan.fp32.keys() - start.plan.fp32.keys()
         is_costly = sum(macs.get(name, 0) for name in added) > _MOST_WIDENED * sum(macs.values())
@@ -97,8 +104,9 @@ class Guard:
         if not start.plan.groups:
             return start
         groups = tuple(each.widened(_LOOSER) for each in start.plan.groups)
-        measured = self.measure(replace(start.plan, groups=groups), "Trying wider ranges")
-        return measured if measured.sqnr_db - start.sqnr_db >= search.WORTHWHILE_DB else start
+        needs_db = start.sqnr_db + search.WORTHWHILE_DB
+        measured = self.measure(replace(start.plan, groups=groups), "Trying wider ranges", needs_db)
+        return measured if measured.sqnr_db >= needs_db else start
 
     def hold(self, start: Measured, costs: SparingCosts = search.UNKNOWN_COSTS) -> Measured:
         """The plan with the least moved that meets the targets. Raises CheckError if none does."""
@@ -109,10 +117,9 @@ class Guard:
             raise self._failure(found)
         return found
 
-    def passed(self, plan: Plan, label: str) -> Accuracy | None:
-        """The accuracy of `plan` as it is, if that meets the targets."""
-        measured = self._scored(self.measure(plan, label))
-        return measured.accuracy if self._meets(measured) else None
+    def passes(self, measured: Measured) -> bool:
+        """Whether it meets the targets as it is."""
+        return self._meets(self._scored(measured))
 
     def _search(self, start: Measured, costs: SparingCosts) -> Measured:
         """If no number of layers in float is enough, the plan with all of them moved."""
@@ -194,23 +201,29 @@ class Guard:
         wide = self._scored(self._all_in_fp32(start))
         if not self._meets(wide):
             return wide
-        found = self._fewest_in_fp32(start, wide, lambda each: self._meets(self._scored(each)))
+        found = self._fewest_in_fp32(start, wide, self._floor, self.passes)
         is_harmed = start.sqnr_db < search.GOOD_ENOUGH_DB
         return start if found is wide and not is_harmed else self._scored(found)
 
-    def _all_in_fp32(self, start: Measured) -> Measured:
-        nodes = self._fp16_nodes(start.plan)
-        return self.measure(_widened(start.plan, nodes), "Trying without FP16") if nodes else start
+    def _all_in_fp32(self, start: Measured, needs_db: float = -math.inf) -> Measured:
+        if not (nodes := self._fp16_nodes(start.plan)):
+            return start
+        return self.measure(_widened(start.plan, nodes), "Trying without FP16", needs_db)
 
     def _fewest_in_fp32(
-        self, start: Measured, wide: Measured, is_enough: Callable[[Measured], bool]
+        self,
+        start: Measured,
+        wide: Measured,
+        needs_db: float,
+        also: Callable[[Measured], bool] = lambda each: True,
     ) -> Measured:
         best = wide
 
         def try_widening(nodes: Collection[str]) -> bool:
             nonlocal best
-            trial = self.measure(_widened(start.plan, nodes), f"Trying {len(nodes)} nodes in FP32")
-            best = trial if is_enough(trial) else best
+            label = f"Trying {len(nodes)} nodes in FP32"
+            trial = self.measure(_widened(start.plan, nodes), label, needs_db)
+            best = trial if trial.sqnr_db >= needs_db and also(trial) else best
             return best is trial
 
         search.fewest_needed(self._fp16_nodes(start.plan), try_widening)

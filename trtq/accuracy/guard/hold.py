@@ -24,8 +24,8 @@ def guard_for(variant: Variant, evaluator: Evaluator, metric: MetricTarget | Non
     """One that tries other plans on the same graph, target and interface. `metric` is a goal to
     hold if the user set none."""
 
-    def measure(plan: Plan, label: str) -> Accuracy:
-        return evaluator.accuracy(variant.with_plan(plan), label)
+    def measure(plan: Plan, label: str, needs_db: float) -> Accuracy:
+        return evaluator.accuracy(variant.with_plan(plan), label, needs_db)
 
     def score(measured: Measured) -> float:
         return evaluator.scored(variant.with_plan(measured.plan)).metric or 0.0

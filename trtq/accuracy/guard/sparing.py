@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,13 +34,12 @@ class _Trial(NamedTuple):
 
 
 class Sparing:
-    """`measure(plan, label)` simulates a plan. `other_noise` is predicted noise that no layer
-    answers for."""
+    """`measure` is the guard's. `other_noise` is predicted noise that no layer answers for."""
 
     def __init__(
         self,
         graph: Graph,
-        measure: Callable[[Plan, str], Measured],
+        measure: Callable[[Plan, str, float], Measured],
         other_noise: float = 0.0,
         costs: SparingCosts = search.UNKNOWN_COSTS,
     ) -> None:
@@ -71,7 +71,7 @@ class Sparing:
 
     def _first_that_gains(self, plan: Plan, best: Measured, trials: list[_Trial]) -> Measured:
         for trial in trials:
-            measured = self._measured(plan, trial)
+            measured = self._measured(plan, trial, best.sqnr_db + trial.least_gain_db)
             if measured.sqnr_db - best.sqnr_db >= trial.least_gain_db:
                 return measured
         return best
@@ -79,9 +79,9 @@ class Sparing:
     def _spared(self, plan: Plan, trial: _Trial) -> Plan:
         return to_float(self._graph, plan, dict.fromkeys(trial.layers, trial.reason), spared=True)
 
-    def _measured(self, plan: Plan, trial: _Trial) -> Measured:
+    def _measured(self, plan: Plan, trial: _Trial, needs_db: float = -math.inf) -> Measured:
         label = f"Trying {len(trial.layers)} of the layers in float"
-        return self._measure(self._spared(plan, trial), label)
+        return self._measure(self._spared(plan, trial), label, needs_db)
 
     def _predicted_db(self, plan: Plan) -> float:
         return decibels(1.0, predicted_noise(plan) + self._other_noise)

@@ -229,7 +229,7 @@ class _Calibration:
             # The layers are still ranked by their predicted noise.
             plain = replace(plain, weight_noise=noise, suspects=stats.suspects)
             simpler = replace(self._draft(plain), fp32=best.plan.fp32)
-            measured = guard.measure(simpler, "Trying without recovery")
+            measured = guard.measure(simpler, "Trying without recovery", best.sqnr_db + NOISE_DB)
             if measured.sqnr_db > best.sqnr_db + NOISE_DB:
                 best, stats = measured, plain
         if _is_far_below_its_prediction(best):
