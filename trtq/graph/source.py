@@ -33,6 +33,7 @@ from trtq.graph.stored_tensors import (
 )
 from trtq.system.files import as_path
 from trtq.system.hub import HubAddress
+from trtq.system.threads import each_layer, meanwhile
 
 IN_MEMORY = "the model in memory"
 MAX_NESTING = 24
@@ -184,13 +185,14 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(content: bytes, name: str) -> tuple[onnx.ModelProto, hashlib._Hash]:
-    try:
-        model = onnx.ModelProto.FromString(content)
-    except (DecodeError, UnicodeDecodeError):
-        model = onnx.ModelProto()
+    with meanwhile(lambda: hashlib.sha256(content)) as digest:
+        try:
+            model = onnx.ModelProto.FromString(content)
+        except (DecodeError, UnicodeDecodeError):
+            model = onnx.ModelProto()
     if not model.graph.output or not (model.ir_version and model.opset_import):
         raise InputError(f"{name} is not a whole ONNX model: {_diagnose(content)}")
-    return model, hashlib.sha256(content)
+    return model, digest.result()
 
 
 def _diagnose(content: bytes) -> str:
@@ -257,22 +259,31 @@ def _take_weights(
 ) -> tuple[dict[str, gs.Constant], dict[str, WeightDigest]]:
     """Move the main graph's large initializers out of `model`; inline all other external data."""
     weights, initializers = {}, model.graph.initializer
-    digests = {}
     digest_once = functools.cache(digest_of_range)  # tied weights share their bytes
-    for index in reversed(range(len(initializers))):
-        tensor = initializers[index]
-        count = _element_count(tensor.name, list(tensor.dims))
-        if count < LARGE_ELEMENTS or not protos.has_plain_bytes(numpy_dtype(tensor)):
-            continue
-        if tensor.data_location == TensorProto.EXTERNAL:
-            place = _locate(tensor, folder, files)
-            weights[tensor.name] = _external_constant(tensor, *place)
-            values = digest_once(*place)
-        else:
-            weights[tensor.name] = gs.Constant(tensor.name, inline_values(tensor))
-            values = digest_of_array(weights[tensor.name].values)
-        digests[tensor.name] = WeightDigest(tensor.data_type, tuple(tensor.dims), values)
-        del initializers[index]
+
+    def taken() -> Iterator[tuple[gs.Constant, int, tuple[Path, int, int] | None]]:
+        for index in reversed(range(len(initializers))):
+            tensor = initializers[index]
+            count = _element_count(tensor.name, list(tensor.dims))
+            if count < LARGE_ELEMENTS or not protos.has_plain_bytes(numpy_dtype(tensor)):
+                continue
+            if tensor.data_location == TensorProto.EXTERNAL:
+                place = _locate(tensor, folder, files)
+                yield _external_constant(tensor, *place), tensor.data_type, place
+            else:
+                yield gs.Constant(tensor.name, inline_values(tensor)), tensor.data_type, None
+            del initializers[index]
+
+    def digested(
+        job: tuple[gs.Constant, int, tuple[Path, int, int] | None],
+    ) -> tuple[gs.Constant, WeightDigest]:
+        weight, data_type, place = job
+        values = digest_once(*place) if place else digest_of_array(weight.values)
+        return weight, WeightDigest(data_type, tuple(weight.shape), values)
+
+    digests = {}
+    for weight, digest in each_layer(digested, taken()):
+        weights[weight.name], digests[weight.name] = weight, digest
     for tensor in _remaining_tensors(model):
         _element_count(tensor.name, list(tensor.dims))
         if tensor.data_location == TensorProto.EXTERNAL:

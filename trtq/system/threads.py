@@ -55,3 +55,10 @@ def spare_cores(workers: int) -> Iterator[ForEach]:
     with ThreadPoolExecutor(core_count()) as pool:
         spread: Any = pool.map if workers < core_count() else map
         yield lambda work, items: list(spread(work, items))
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], R]) -> Iterator[Future[R]]:
+    """Do `work` on another thread during the block."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(work)
