@@ -17,6 +17,7 @@ from trtq.graph.signature import Array
 from trtq.graph.writer import Writer
 
 LARGEST_BLOCK = 128
+_FACTOR = 16
 _SIGNS = np.array([[1], [-1]], np.float32)
 
 
@@ -40,8 +41,13 @@ def rotated(values: Array, axis: int, run: int | None = None) -> Array:
         result = runs[..., 0] @ hadamard(run) if axis else hadamard(run) @ runs
         return np.asarray(result).reshape(values.shape)
     size = block_size(values.shape[axis])
-    blocks = values.reshape(len(values), size, -1) if axis else values.reshape(size, -1)
-    return np.asarray(hadamard(size) @ blocks).reshape(values.shape)
+    if axis:  # a few large products are several times as fast as one for each row
+        return rotated(np.ascontiguousarray(values.T), 0).T
+    inner = min(size, _FACTOR)  # the matrix is the Kronecker product of two small ones
+    blocks = hadamard(size // inner) @ values.reshape(size // inner, -1)
+    return np.asarray(hadamard(inner) @ blocks.reshape(size // inner, inner, -1)).reshape(
+        values.shape
+    )
 
 
 def write_butterflies(write: Writer, tensor: gs.Tensor, rank: int, width: int) -> gs.Tensor:

@@ -61,8 +61,13 @@ class Format(abc.ABC):
     def nearest_codes(self, scaled: Array) -> Array:
         """What QuantizeLinear makes of `value / scale`, as floats."""
 
-    def usable_codes(self, scaled: Array) -> Array:
-        """The nearest of the codes that `moved` can reach."""
+    def in_range(self, scaled: Array) -> Array:
+        """Clipped to the codes that `moved` can reach. Eight bits can do without their lowest code,
+        which some INT8 kernels lack."""
+        return np.asarray(np.clip(scaled, -self.largest - self.is_for_weights_alone, self.largest))
+
+    def rounded(self, scaled: Array) -> Array:
+        """`nearest_codes`, for values that are in range."""
         return self.nearest_codes(scaled)
 
     @abc.abstractmethod
@@ -76,12 +81,10 @@ class IntegerFormat(Format):
     slack = 4.0  # two bits
 
     def moved(self, codes: Array, steps: Array) -> Array:
-        return self.usable_codes(codes + steps)
+        return self.in_range(np.rint(codes + steps))
 
-    def usable_codes(self, scaled: Array) -> Array:
-        """Eight bits can do without their lowest code, which some INT8 kernels lack."""
-        codes, lowest = np.rint(scaled), -self.largest - self.is_for_weights_alone
-        return np.asarray(np.minimum(np.maximum(codes, lowest, out=codes), self.largest, out=codes))
+    def rounded(self, scaled: Array) -> Array:
+        return np.asarray(np.rint(scaled))
 
     def places(self, codes: Array) -> Array:
         return codes.astype(np.int16)

@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 from tests.nets import Net, Result, quantize, run, sqnr, worst_sqnr
-from trtq.accuracy.calibration import settling
+from trtq.accuracy.calibration import batches, settling
+from trtq.accuracy.calibration.padding import _can_share_a_run
 from trtq.accuracy.recover import probe
 from trtq.ort.session import Session
 from trtq.report.wording import _scales
@@ -86,15 +87,20 @@ def test_a_matrix_that_sees_one_row_in_a_run_reads_every_sample(skimming):
     [([1] * 16, True), ([1] * 14, False), ([1] * 17, False), ([9] + [1] * 15, False)],
 )
 def test_gradients_stop_early_only_if_the_runs_weigh_alike(noises, has_converged):
-    assert probe._has_converged(noises, 16) == has_converged
+    assert probe._has_converged(noises, 16, reach=0.9) == has_converged
 
 
-def padded(length="tokens", divides_by_length=False):
+@pytest.mark.parametrize(("reach", "has_converged"), [(0.9, True), (0.7, False)])
+def test_runs_may_weigh_less_alike_once_the_ranges_have_settled(reach, has_converged):
+    assert probe._has_converged([3, 1, 1, 1] * 4, 16, reach) == has_converged
+
+
+def padded(length="tokens", divides_by_length=False, batch=1):
     """Up to 12 real tokens of 48. Late positions in the padding would overflow FP16."""
     net = Net(spread=1)
     real = np.arange(48) < net.rng.integers(3, 13, (24, 1))
-    ids = net.input("ids", (1, length), net.rng.integers(1, 100, real.shape) * real)
-    mask = net.op("Cast", net.input("mask", (1, length), real.astype(np.int64)), to=1)
+    ids = net.input("ids", (batch, length), net.rng.integers(1, 100, real.shape) * real)
+    mask = net.op("Cast", net.input("mask", (batch, length), real.astype(np.int64)), to=1)
     mask = net.op("Unsqueeze", mask, net.ints(-1))
     positions = net.normal(1, 48, 32)
     positions[:, 40:] *= 1e5
@@ -126,3 +132,28 @@ def test_padding_is_cut_off_only_where_that_changes_nothing(options, is_cut, fas
     want, got = (run(path)[0] for path in ("model.onnx", "int8.onnx"))
     assert Result().int8 == ["head"] and np.isfinite(got).all()
     assert sqnr(want[real], got[real]) > 33
+
+
+@pytest.mark.parametrize(
+    ("model", "can_share"),
+    [(lambda x: 2 * x, True), (lambda x: x - x.mean(0), False), (lambda x: x.sum(), False)],
+)
+def test_samples_share_a_run_only_if_that_changes_no_result(model, can_share):
+    feeds = [{"x": np.full((1, 4), value)} for value in (1.0, 2.0)]
+    assert _can_share_a_run(feeds, lambda feed: {"y": np.asarray(model(feed["x"]))}) == can_share
+
+
+@pytest.mark.parametrize(("batch", "is_batched"), [("n", True), (1, False)])
+def test_cut_sequences_run_in_batches_with_the_same_ranges(batch, is_batched, monkeypatch):
+    padded(batch=batch)
+    rows, call = [], Session.__call__
+
+    def called(session, feed):
+        rows.append(len(feed.get("ids", ())))
+        return call(session, feed)
+
+    monkeypatch.setattr(Session, "__call__", called)
+    batched = clips(quantize(fast=True, cache=False, method="percentile"))
+    assert (max(rows) > 2) == is_batched
+    monkeypatch.setattr(batches, "_MOST_TOKENS", 0)
+    assert clips(quantize(fast=True, cache=False, method="percentile")) == pytest.approx(batched)

@@ -8,6 +8,7 @@ import pytest
 import trtq
 from tests.nets import IMAGE, TOKENS, Net, Result, quantize, small_cnn, worst_sqnr
 from trtq.accuracy.guard.search import fewest_to_move
+from trtq.accuracy.recover.noise import WeightNoise
 from trtq.accuracy.recover.recovery import TECHNIQUES
 from trtq.graph.save import save_graph
 from trtq.graph.source import open_model
@@ -262,3 +263,20 @@ def test_the_guard_moves_the_layers_of_the_output_that_misses_the_floor():
     assert moved and all(name.startswith("deep") for name in moved)
     noises = [layer.sqnr_db for layer in report.layers]
     assert noises == [layer.sqnr_db for layer in quantize(static_scales=True).layers]
+
+
+def test_a_few_outputs_tell_a_wide_layers_weight_noise(monkeypatch):
+    net, ratios, some = Net(), [], WeightNoise.of_some_outputs
+    x = net.input(shape=(1, 8, 64), data=net.normal(8, 8, 64) * np.geomspace(1, 30, 64, dtype="f"))
+    net.save(net.linear(net.op("Relu", net.linear(net.linear(x, 64, 64), 64, 1024)), 1024, 32))
+
+    def compared(noise):
+        estimate, gains = some(noise), np.geomspace(1, 8, noise.magnitudes.shape[2])
+        if estimate is not noise:
+            assert estimate.magnitudes.shape[1] <= 128
+            ratios.append(estimate.total(gains) / noise.total(gains))
+        return estimate
+
+    monkeypatch.setattr(WeightNoise, "of_some_outputs", compared)
+    quantize()
+    assert ratios == [pytest.approx(1, abs=0.1)]

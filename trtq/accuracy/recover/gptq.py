@@ -25,7 +25,7 @@ _COLUMNS = 96
 
 class Feedback(NamedTuple):
     order: Array  # of the inputs: the liveliest are rounded first
-    matrix: Array  # [group, later input, earlier input], in that order
+    matrix: Array  # [group, later input, earlier input], in that order, with 1 on the diagonal
     uncancelled: Array  # [group, input]: D, which is what each input's error still counts by
 
 
@@ -65,18 +65,21 @@ def compensated(weights: Array, steps: Array, feedback: Feedback, format: Format
     """The codes for `weights` whose scales are `steps`, all three as [group, input, output]."""
     order, matrix, _ = feedback
     weights, steps = weights[:, order], steps[:, order]
-    errors, codes = np.zeros_like(weights), np.empty_like(weights)
+    errors, codes = np.empty_like(weights), np.empty_like(weights)
     top = np.full(1, format.largest, np.float32)
     most = _MOST_OWED * (top - format.moved(top, np.full(1, -1)))
     for start in range(0, len(order), _BLOCK):
-        end = min(start + _BLOCK, len(order))
-        earlier = matrix[:, start:end, :start] @ errors[:, :start]
-        for at in range(start, end):
-            owed = (matrix[:, at, None, start:at] @ errors[:, start:at])[:, 0]
-            owed += earlier[:, at - start]
-            limit = most * steps[:, at]
-            np.minimum(np.maximum(owed, -limit, out=owed), limit, out=owed)
-            chosen = format.usable_codes((weights[:, at] + owed) / steps[:, at])
-            codes[:, order[at]] = chosen
-            errors[:, at] = weights[:, at] - chosen * steps[:, at]
+        block = slice(start, start + _BLOCK)
+        own, own_steps, rows = weights[:, block], steps[:, block], matrix[:, block, block]
+        lowest, highest = (format.in_range(own / own_steps + each) for each in (-most, most))
+        # Until an input is rounded, its row holds its weight and its debts to earlier blocks.
+        owed = errors[:, block]
+        np.add(own, matrix[:, block, :start] @ errors[:, :start], out=owed)
+        for at in range(own.shape[1]):
+            step = own_steps[:, at]
+            wanted = (rows[:, at, None, : at + 1] @ owed[:, : at + 1])[:, 0]
+            wanted /= step
+            np.minimum(np.maximum(wanted, lowest[:, at], out=wanted), highest[:, at], out=wanted)
+            codes[:, order[start + at]] = chosen = format.rounded(wanted)
+            np.subtract(own[:, at], chosen * step, out=owed[:, at])
     return codes

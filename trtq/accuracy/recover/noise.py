@@ -14,7 +14,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ _MAGNITUDES = 2.0 ** (np.arange(_LOWEST, _HIGHEST + 1) / _PER_OCTAVE)
 _LEAST_VARIANCE = 0.05
 _TAIL = slice(BINS * 2 // 3, None)  # the bins from about (2/3)² = 44% of a channel's peak
 _POINTS_PER_BIN = 8
+_OUTPUTS_COMPARED = 64
 
 
 @functools.cache
@@ -245,6 +246,25 @@ class WeightNoise:
 
         squares, coherent = per_run(probe.squares), per_run(probe.coherent)
         return WeightNoise(magnitudes, taps, squares, coherent, source, spec, has_bias)
+
+    def of_some_outputs(self) -> WeightNoise:
+        """An estimate for comparing gains: the outputs that matter most, and a few of the others
+        that stand for the rest."""
+        outputs = self.magnitudes.shape[1]
+        stride = outputs // _OUTPUTS_COMPARED
+        if stride < 3:
+            return self
+        sizes = self.squares * np.square(self.magnitudes.max(2))
+        order = np.argsort(-sizes.sum(0), kind="stable")
+        first, others = order[:_OUTPUTS_COMPARED], order[_OUTPUTS_COMPARED:]
+        chosen = np.concatenate([first, others[stride // 2 :: stride]])
+        times = np.where(np.arange(len(chosen)) < len(first), 1, stride)
+        return replace(
+            self,
+            magnitudes=self.magnitudes[:, chosen],
+            squares=self.squares[:, chosen] * times,
+            coherent=self.coherent[:, chosen] * times,
+        )
 
     def input_peaks(self) -> Array:
         """For each input channel, its largest weight as a fraction of that output's largest."""

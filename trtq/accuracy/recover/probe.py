@@ -44,6 +44,8 @@ _MOST_RUNS = 128
 _ENOUGH_EFFECTIVE_RUNS = 20
 # Runs that weigh about alike have converged sooner: after so many, or after fewer large ones.
 _ALIKE = 0.8  # effective runs, for each run
+# They may differ more if the ranges have settled: a usual run reaches this share of their squares.
+_ALIKE_IF_SETTLED, _SETTLED = 0.6, 0.85
 _RUNS_IF_ALIKE, _ELEMENTS_IF_ALIKE, _FEWEST_SAMPLES = 16, 160e6, 4
 _ENOUGH_VALUES = 2000  # of a channel, in all runs together
 _STRIDES = (13, 11, 7, 5, 3)
@@ -108,7 +110,7 @@ def run_probe(
         for run in probed if edges else ():
             sums.add(run, for_each)
             del run  # or it would stay in memory beside the next
-            if _has_converged(sums.noises(), fewest):
+            if _has_converged(sums.noises(), fewest, sums.reach()):
                 break
     done = sums.runs
     observed = collect(graph, samples, runs[done:], shapes, wanted, device, first_position=done)
@@ -134,6 +136,7 @@ class _Sums:
         self.observed, self._probe = Observations(), Probe()
         self._tables: dict[tuple[str, int], GrowingTable] = {}
         self._edges: list[dict[Edge, float]] = []  # of each run
+        self._peaks: dict[str, float] = {}  # the sum of each run's, squared
         self._means: dict[str, list[Array]] = {}  # of each run's channels
         self._tokens: dict[str, list[TokenRows]] = {name: [] for name in tokens}
 
@@ -179,6 +182,8 @@ class _Sums:
             _add_to(probe.coherent, {name: (rows**2).sum(0) for name, rows in found.sums.items()})
         self._edges.append({edge: _finite(each) for edge, each in found.edges.items()})
         _add_to(probe.edges, self._edges[-1])
+        for name, histogram in found.observed.histograms.items():
+            self._peaks[name] = self._peaks.get(name, 0.0) + histogram.largest**2
         probe.signals.append(_finite(sum(each.item() for each in found.signals.values())))
         probe.runs += 1
         self.observed.absorb(found.observed)
@@ -187,6 +192,12 @@ class _Sums:
         """By the ranges in `observed`, or else by those so far."""
         ranges = {n: each.largest for n, each in (observed or self.observed).histograms.items()}
         return [sum(g2 * ranges[e.tensor] ** 2 for e, g2 in run.items()) for run in self._edges]
+
+    def reach(self) -> float:
+        """The noise with each run's own ranges, over that with all runs' ranges. It is low if rare
+        runs set the ranges, and then more of those must be seen."""
+        own = sum(g2 * self._peaks[edge.tensor] for edge, g2 in self._probe.edges.items())
+        return float(own / self.runs / (sum(self.noises()) or 1))
 
     def finished(self, observed: Observations) -> Probe:
         """`observed` is of all calibration runs."""
@@ -231,9 +242,10 @@ def _fewest_runs(elements: int, rows: int) -> int:
     return min(2 * math.ceil(runs / 2), _RUNS_IF_ALIKE)
 
 
-def _has_converged(noises: Sequence[float], fewest: int) -> bool:
+def _has_converged(noises: Sequence[float], fewest: int, reach: float) -> bool:
     runs, effective = len(noises), _effective_runs(noises)
-    is_enough = effective >= min(_ALIKE * runs, _ENOUGH_EFFECTIVE_RUNS)
+    alike = _ALIKE_IF_SETTLED if reach >= _SETTLED else _ALIKE
+    is_enough = effective >= min(alike * runs, _ENOUGH_EFFECTIVE_RUNS)
     return is_enough and runs >= fewest and runs % 2 == 0
 
 

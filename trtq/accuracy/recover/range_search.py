@@ -66,7 +66,7 @@ def _best_narrowing(layer: Weighted, spec: QuantSpec, power: Array) -> tuple[Arr
             values = np.ascontiguousarray(blocks[rows, :, columns])
             for index, steps in enumerate(scales[:, rows, columns]):
                 errors = values / steps[:, None]
-                errors -= format.usable_codes(errors)
+                errors -= format.rounded(format.in_range(errors))
                 in_steps = (importance[rows] @ np.square(errors, out=errors))[:, 0]
                 noise[index, rows, columns] = in_steps * np.square(steps, dtype=np.float64)
     narrowing = np.array(_NARROWINGS, np.int8)[noise.argmin(0)]

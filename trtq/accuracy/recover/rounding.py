@@ -28,10 +28,9 @@ from trtq.system.progress import track
 from trtq.system.threads import each_layer
 from trtq.targets.formats import INT8, Format, QuantSpec
 
-_MOST_ROWS = 8192
-_MOST_ROWS_OF_GROUPS = 2048  # each has few inputs
+_ROWS = 512, 8192  # the fewest and the most
+_ROWS_OF_GROUPS = 128, 2048  # each has few inputs
 _ROWS_PER_INPUT = 8  # in INT8, where a weight's noise is the lesser part
-_FEWEST_ROWS = 512
 _WIDEST_PATCH = 1200  # of an INT8 convolution: gathering wider ones costs more than they gain
 _ALL_NOISE_IS_WORTH = 2e12  # multiply-accumulates, which is about twenty seconds
 _WORK_OF_A_STEP = 2e6  # in the same unit: Python's time for one input
@@ -112,12 +111,12 @@ class _Reading(NamedTuple):
 
 
 def _rows_for(layer: Weighted, format: Format) -> int:
-    most, width = _MOST_ROWS_OF_GROUPS if layer.groups > 1 else _MOST_ROWS, layer.inputs_per_output
+    (fewest, most), width = _ROWS_OF_GROUPS if layer.groups > 1 else _ROWS, layer.inputs_per_output
     if format is not INT8:
         return most
     if math.prod(layer.weight.shape[2:]) > 1 and width > _WIDEST_PATCH:
         return 0
-    return min(max(_ROWS_PER_INPUT * width, _FEWEST_ROWS), most)
+    return min(max(_ROWS_PER_INPUT * width, fewest), most)
 
 
 def _work(layer: Weighted, rows: int) -> float:

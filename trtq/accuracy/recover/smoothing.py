@@ -178,6 +178,7 @@ class _GainSearch:
                     powers = noise.input_powers()
                     sizes = np.maximum(np.sqrt(powers / max(powers.mean(), 1e-60)), _LEAST_SIZE)
                     np.maximum.at(self._weight_sizes, self.slots[name], sizes)
+        self._estimates = [(name, each.of_some_outputs()) for name, each in self._noises.values()]
 
     def best(self) -> _Found:
         recipe = self._best_recipe()
@@ -251,15 +252,16 @@ class _GainSearch:
 
     def _noise(self, recipe: _Recipe) -> float:
         """Of the activations, each group at its best range, and of the weights."""
+        gains, power = self.gains(recipe, None), self._evidence.uncancelled
+        weights = sum(
+            noise.total(gains[self.slots[name]], None if self._formats else power(name))
+            for name, noise in self._estimates
+        )
         if not self._formats:
-            gains = self.gains(recipe, None)
-            return sum(
-                noise.total(gains[self.slots[name]], self._evidence.uncancelled(name))
-                for name, noise in self._noises.values()
-            )
+            return weights
         curves = self._cross_validated(recipe)
         activations = sum(np.min(sum(curves[name] for name in group)) for group in self._groups)
-        return float(activations + sum(self.weight_noise(self.gains(recipe, None)).values()))
+        return float(activations + weights)
 
     def _cross_validated(self, recipe: _Recipe) -> dict[str, Array]:
         first, second = self._scored(recipe, 0, 1), self._scored(recipe, 1, 0)
