@@ -20,7 +20,7 @@ from reference.suites import SUITES, TRANSFORMERS
 SAMPLES = 40
 FOR_ALL = ("ONNX Runtime", "ONNX Runtime: percentile", "ModelOpt", "ModelOpt: max layers fp32")
 FOR_CONVNETS = ("NNCF", "NNCF: minmax", "NNCF: minmax full")
-FOR_TRANSFORMERS = ("NNCF", "NNCF: alpha=0.5")
+FOR_TRANSFORMERS = ("NNCF", "NNCF: alpha=0.5", "NNCF: alpha=-1", "NNCF: folded")
 
 
 def tried(lab: Path, model: str, tool: str) -> str:

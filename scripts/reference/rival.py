@@ -10,6 +10,7 @@ Every result is in a form that TensorRT takes: symmetric, with weights by channe
 | modelopt | Entropy; for INT4 awq_clip | `max`; `layers` only; an `fp32` remainder |
 | nncf | With SmoothQuant for a transformer | `minmax`; `full` bias correction; `alpha=X` |
 
+Any tool may get the model with its constants `folded`. NNCF's `alpha=-1` turns SmoothQuant off.
 In FP8 ModelOpt's remainder is always FP32, since its FP16 makes MiniLM's outputs NaN.
 """
 
@@ -55,6 +56,16 @@ def raise_opset(model: str) -> None:
     proto = onnx.load(model)
     if proto.opset_import[0].version < 13:
         onnx.save(onnx.version_converter.convert_version(proto, 17), model)
+
+
+def fold_constants(model: str) -> None:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = f"{model}.folded.onnx"
+    ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    os.replace(options.optimized_model_filepath, model)
 
 
 def with_ort(
@@ -184,6 +195,8 @@ def with_nncf(
 def main(tool: str, format: str, folder: Path, output: str, settings: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # ModelOpt rewrites its input in place
         model = shutil.copyfile(folder / "model.onnx", f"{scratch}/model.onnx")
+        if "folded" in settings:
+            fold_constants(model)
         if (tool, format) == ("ort", "int4"):
             return with_ort_int4(model, output)
         arrays = dict(np.load(folder / "calib.npz"))

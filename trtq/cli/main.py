@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
+import atexit
 import errno
 import gc
 import logging
 import os
-import platform
 import re
 import signal
 import sys
@@ -20,11 +19,11 @@ from trtq.cli.parser import parse
 from trtq.errors import BuildError, MachineError, TrtqError
 from trtq.report.wording import plain
 from trtq.store.report_file import to_json
+from trtq.system.memory import share_one_heap
 from trtq.version import __version__
 
 log = logging.getLogger("trtq")
 
-_M_ARENA_MAX = -8  # of malloc.h
 _EXHAUSTED = {
     **dict.fromkeys(
         (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -38,8 +37,9 @@ _EXHAUSTED = {
 def main(argv: Sequence[str] | None = None) -> int:
     # trtq has threads of its own on every core, which numpy's would spin against.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    _share_one_heap()
+    share_one_heap()
     gc.set_threshold(50_000)  # a large graph is millions of small objects, and little garbage
+    atexit.register(gc.freeze)  # or Python would spend a fifth of a second on them as it exits
     verbose, words = False, sys.argv[1:] if argv is None else argv
     try:
         try:
@@ -65,12 +65,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         return _fail(error, verbose, words)
-
-
-def _share_one_heap() -> None:
-    """glibc gives each thread a heap, and what is freed in one serves no other."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _fail(error: Exception, verbose: bool, words: Sequence[str]) -> int:

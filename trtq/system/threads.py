@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -19,11 +20,16 @@ _USUAL_NUMPY_WORKERS = 4  # few, since each holds a weight, which may be huge
 def core_count() -> int:
     """The cores that this process may use, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(count or 1, _quota() or count or 1))
+
+
+@functools.cache
+def _quota() -> int | None:
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return max(1, min(count or 1, -(-quota // period)))
     except (OSError, ValueError):
-        return count or 1
+        return None
+    return -(-quota // period)
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:

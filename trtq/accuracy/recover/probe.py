@@ -38,6 +38,7 @@ from trtq.ort.on_device import on_host, picked
 from trtq.ort.survey import element_count
 from trtq.plan.placement import Edge
 from trtq.samples.store import Samples
+from trtq.system.memory import give_back_freed_memory
 from trtq.system.threads import ForEach, core_count, each_layer, spare_cores
 
 _MOST_RUNS = 128
@@ -115,7 +116,9 @@ def run_probe(
     done = sums.runs
     observed = collect(graph, samples, runs[done:], shapes, wanted, device, first_position=done)
     observed.absorb(sums.observed)
-    return sums.finished(observed), observed
+    probe = sums.finished(observed)
+    give_back_freed_memory()
+    return probe, observed
 
 
 class _Run(NamedTuple):
