@@ -79,7 +79,10 @@ def launches(layers: str) -> list[Launch]:
     for line in layers.split("\n\n")[0].split("\n")[1:]:
         kind, _, rest = line.partition(", LayerType: ")[2].partition(",")
         if line and kind not in ON_THE_HOST:
-            reads, _, writes = rest.partition(", TacticName: ")[0].partition("Outputs: ")
+            tensors, _, tactic = rest.partition(", TacticName: ")
+            reads, _, writes = tensors.partition("Outputs: ")
+            if "_mha" in tactic.partition(",")[0]:  # which is listed as a pointwise kernel
+                kind = "attention"
             found.append(Launch(kind, operands(reads), operands(writes)))
     return found
 
