@@ -28,6 +28,7 @@ from trtq.pipeline.table_variant import TableVariant
 from trtq.pipeline.variants import Variants
 from trtq.plan.plan import TargetPlan
 from trtq.results import Accuracy, Finding
+from trtq.system.memory import give_back_freed_memory
 from trtq.targets.target import Target
 
 
@@ -68,6 +69,7 @@ def prepare_quantized(job: Job, target: Target) -> Prepared:
     require_fp16_flag(job, target, planned.changes.remainder or planned.plan.remainder)
     warn_of_made_up_scales(job)
     variant = Variants(job, planned).held(target)
+    give_back_freed_memory()
     return measured(job, checked(lowered(job, planned, variant)), f"the model for {target.title}")
 
 

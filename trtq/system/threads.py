@@ -39,7 +39,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], workers: int) -> Genera
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) >= 2 * workers:
+            if len(pending) > workers + workers // 4:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
