@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtq.errors import InputError
+from trtq.errors import InputError, MachineError
 from trtq.graph.branches import scopes_of
 from trtq.graph.constants import is_constant
 from trtq.graph.ir import Graph, op_of
@@ -22,10 +22,11 @@ from trtq.ort.bfloat16 import BFLOAT16
 from trtq.ort.blame import FloatModelError, blaming_the_model
 from trtq.ort.plugins import missing_operator, past_plugins, runnable_part
 from trtq.ort.routes import find_routes
-from trtq.ort.session import Session
+from trtq.ort.session import BYTES_PER_ELEMENT, Session
 from trtq.ort.supplied import is_supplied
 from trtq.samples.profile import shapes_to_fill_in
 from trtq.samples.store import Samples
+from trtq.system.memory import physical_bytes
 
 
 def custom_operators(graph: Graph) -> list[str]:
@@ -84,7 +85,23 @@ def tensor_shapes(
     routes = find_routes(part, samples, range(len(samples)), device) if part.outputs else []
     for route in routes:
         shapes = _shapes_in(route.graph, samples, route.runs[0], device, infer) | shapes
+    if device == "cpu" and shapes:
+        _require_memory(shapes, samples)
     return shapes
+
+
+def _require_memory(shapes: Mapping[str, Shape], samples: Samples) -> None:
+    """Or the system would kill the process later, with no word of the cause."""
+    name = max(shapes, key=lambda each: math.prod(shapes[each]))
+    needed, there = BYTES_PER_ELEMENT * math.prod(shapes[name]), physical_bytes()
+    if needed > there:
+        remedy = "Use smaller samples or a smaller batch."
+        if samples.is_synthetic and any(spec.is_dynamic for spec in samples.inputs):
+            remedy = f"Give smaller shapes: {shapes_to_fill_in(samples.inputs)}"
+        raise MachineError(
+            f"tensor {name!r} is {list(shapes[name])}, so a run needs about {needed / 1e9:.0f} GB "
+            f"of memory, and this machine has {there / 1e9:.0f}. {remedy}"
+        )
 
 
 def _shapes_in(

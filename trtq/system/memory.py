@@ -1,12 +1,21 @@
-"""Keeping the process small where glibc's allocator would not."""
+"""How much memory there is, and keeping the process small where glibc's allocator would not."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
+import os
 import platform
 
 _M_ARENA_MAX = -8  # of malloc.h
+
+
+def physical_bytes() -> float:
+    """Infinite where the system does not say."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def share_one_heap() -> None:
