@@ -50,16 +50,15 @@ class Trial:
         return self.scratch / f"{tool}.onnx"
 
     def run(self, tool: str) -> None:
-        """A rival that fails on its best settings gets its defaults, or else no figures."""
-        best = BEST[self.model].get(tool) if self.format == "int8" else None
+        """A rival that fails gets no figures."""
+        best = BEST.get(self.model, {}).get(tool) if self.format == "int8" else None
         if tool == MIN_MAX and best:
             self.costs[BASELINE] = self.quantize(tool)
-        for named in [f"{tool}: {best}", tool] if best else [tool]:
-            cost = self.quantize(named)
-            if not cost.code:
-                self.costs[tool] = cost
-                return
-            print(f"{named} fails on {self.model}: {cost.errors[-300:]}", file=sys.stderr)
+        cost = self.quantize(f"{tool}: {best}" if best else tool)
+        if cost.code:
+            print(f"{tool} fails on {self.model}: {cost.errors[-300:]}", file=sys.stderr)
+        else:
+            self.costs[tool] = cost
 
     def quantize(self, named: str) -> Cost:
         tool = named.partition(":")[0]

@@ -1,7 +1,7 @@
 """A trained YOLOv8n, as Ultralytics exports it: one output holds both boxes and scores.
 
-It is NudeNet's detector of faces and body parts, and is for measuring only. Most photos hold nothing
-that it knows, so the samples are the photos that get its highest scores.
+It is NudeNet's detector of faces and body parts, and is for measuring only. Most photos hold
+nothing that it knows, so the samples are the photos that get its highest scores.
 """
 
 from __future__ import annotations

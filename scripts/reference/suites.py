@@ -20,10 +20,17 @@ TITLES = {
     "smollm2": "SmolLM2",
 }
 TRANSFORMERS = ("vit", "minilm", "distilgpt2")
-# In INT8, by rival_settings.py on EfficientNet and MiniLM. The others keep their defaults.
-_FOR_CONVNETS = {"ONNX Runtime": "percentile", "NNCF": "minmax full"}
-_FOR_TRANSFORMERS = {"ONNX Runtime": "percentile", "ModelOpt": "max layers fp32"}
-BEST = {model: _FOR_TRANSFORMERS if model in TRANSFORMERS else _FOR_CONVNETS for model in TITLES}
+# In INT8, by rival_settings.py on each model. A rival that is not named is best on its defaults.
+_PERCENTILE, _LAYERS_ONLY = {"ONNX Runtime": "percentile"}, {"ModelOpt": "max layers fp32"}
+BEST = {
+    "unet": _PERCENTILE | {"NNCF": "minmax full"},
+    "resnet50": _PERCENTILE,
+    "efficientnet": _PERCENTILE | {"NNCF": "minmax full"},
+    "vit": _PERCENTILE | _LAYERS_ONLY | {"NNCF": "alpha=-1"},
+    "minilm": _PERCENTILE | _LAYERS_ONLY,
+    "distilgpt2": _PERCENTILE | _LAYERS_ONLY | {"NNCF": "folded"},
+    "yolo": _LAYERS_ONLY | {"NNCF": "minmax full"},
+}
 
 
 class Suite(NamedTuple):
