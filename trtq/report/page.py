@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
@@ -64,6 +65,15 @@ def render_timings(timings: Sequence[Timing]) -> str:
 
 
 def _render(subject: str, **values: Any) -> str:
+    time_columns = ("ONNX nodes", "TensorRT's layer", *TIME_COLUMNS)
+    page = _template().render(
+        subject=subject, version=__version__, time_columns=time_columns, **values
+    )
+    return page.lstrip()
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("trtq.report", "."),
         autoescape=True,
@@ -78,11 +88,7 @@ def _render(subject: str, **values: Any) -> str:
         *(_unstyled, _time_rows, _layer_rows, _most_sensitive, _change_rows, _point_rows),
     ]
     environment.globals.update({each.__name__.lstrip("_"): each for each in functions})
-    time_columns = ("ONNX nodes", "TensorRT's layer", *TIME_COLUMNS)
-    page = environment.get_template("page.html")
-    return page.render(
-        subject=subject, version=__version__, time_columns=time_columns, **values
-    ).lstrip()
+    return environment.get_template("page.html")
 
 
 def _verdict(result: Report | Comparison) -> Verdict:
