@@ -16,6 +16,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -29,6 +30,13 @@ _CUDA_LIBRARIES = {
     "bindings12": (layout.CUDA_12_BINDINGS,),
     "bindings13": (layout.CUDA_BINDINGS,),
 }
+_PRELOADED = (
+    "numpy.ma",
+    "tests.nets",
+    "trtq.commands.build",
+    "trtq.commands.quantize",
+    "trtq.engine.tensorrt.build.worker",
+)
 
 
 def on(*versions):
@@ -110,10 +118,11 @@ def _server(version):
 def _serve(module, cuda):
     # cuda-bindings prefers a driver that is already loaded to one in the system's folders.
     # What is imported here need not be again in each test's fork.
-    for name in ("tests.doubles.driver", module, cuda, "tests.nets", "trtq.commands.build"):
+    for name in ("tests.doubles.driver", module, cuda, *_PRELOADED):
         importlib.import_module(name)
-    for name in ("trtq.engine.tensorrt.build.worker", "trtq.commands.quantize"):
-        importlib.import_module(name)
+    # Polygraphy reads this when it is imported. Builds in real processes test that trtq sets it.
+    with mock.patch.dict(os.environ, POLYGRAPHY_USE_TENSORRT_RTX=str(int("rtx" in module))):
+        importlib.import_module("polygraphy.backend.trt")
     warm_builds = importlib.import_module("tests.doubles.warm_builds")
     sys.modules["trtq.engine.building"].require_parsed = lambda *_: None  # as conftest.py does
     for line in sys.stdin:
