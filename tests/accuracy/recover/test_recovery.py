@@ -221,9 +221,23 @@ def test_a_deep_model_needs_few_trials(misled):
         trials.append(count)
         return 10 * np.log10(true[count:].sum() + 1e-12) - 10
 
-    count = fewest_to_move([1.0] * 5000 if misled else list(true), shortfall, shortfall(0))
+    noises = [1.0] * 5000 if misled else list(true)
+    count = fewest_to_move(noises, [1 / 5000] * 5000, shortfall, shortfall(0))
     assert -1 < shortfall(count) <= 0
     assert len(trials) <= (13 if misled else 4)
+
+
+@pytest.mark.parametrize(("work", "expected"), [(0.001, [206, 208]), (0.2, [206, 208, 207])])
+def test_only_a_heavy_layer_is_worth_one_more_trial_in_a_deep_model(work, expected):
+    works, trials = [0.0008] * 1000, []
+    works[207] = work
+
+    def shortfall(count):
+        trials.append(count)
+        return -1.0 if count >= 207 else 0.01
+
+    assert fewest_to_move([1.0] * 1000, works, shortfall, 1.0) == expected[-1]
+    assert trials == expected
 
 
 FOR_INT8 = [

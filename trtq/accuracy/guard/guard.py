@@ -144,8 +144,9 @@ class Guard:
             tried[count] = moving(order[:count])
             return shortfall_db(tried[count])
 
-        noises = [step.noise for step in order]
-        count = search.fewest_to_move(noises, try_moving, shortfall_db(start))
+        noises, work = [step.noise for step in order], costs.work_in(start.plan)
+        works = [sum(work.get(name, 0.0) for name in step.layers) for step in order]
+        count = search.fewest_to_move(noises, works, try_moving, shortfall_db(start))
         if count is None:  # no plan has the margin, and one may still meet the targets themselves
             passing = [each for each in tried.values() if self._meets(each)]
             return max(passing, key=lambda each: each.low_db, default=tried[len(order)])

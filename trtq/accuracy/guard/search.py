@@ -25,6 +25,7 @@ _NO_WORK = 1e-4  # of the MACs
 _CANDIDATES = 16
 _LEAST_SHARE = 0.02  # of the remaining noise, beyond its share of the MACs, to be worth sparing
 _MOST_TRIALS = 10
+_NOT_WORTH_A_TRIAL = 0.01  # of the layers, and of the MACs
 T = TypeVar("T")
 
 
@@ -94,20 +95,22 @@ def without_work(plan: Plan, names: list[str], costs: SparingCosts) -> list[str]
 
 
 def fewest_to_move(
-    noises: list[float], shortfall: Callable[[int], float], start: float
+    noises: list[float], works: list[float], shortfall: Callable[[int], float], start: float
 ) -> int | None:
     """How many of the ranked layers must move for `shortfall(count)` to reach 0 or less.
 
     `shortfall` is in dB of noise, and `start` is its value with none moved. Trials are guessed from
     the layers' predicted `noises`, so that a deep model needs no more of them than a shallow one.
-    Returns None if moving all is not enough.
+    `works` are their shares of the MACs. Returns None if moving all is not enough.
     """
     remaining = np.append(np.cumsum(noises[::-1])[::-1], 0.0)
     levels = 10 * np.log10(remaining + max(remaining[0], 1e-30) * 1e-12)
     failing, passing, latest, gap = 0, len(noises) + 1, 0, start
     for trial in itertools.count():
         known = passing <= len(noises)
-        if passing - failing <= 1 or (known and trial >= _MOST_TRIALS):
+        to_gain = works[failing + 1 : passing]
+        is_little = max(sum(to_gain), len(to_gain) / max(len(works), 1)) < _NOT_WORTH_A_TRIAL
+        if passing - failing <= 1 or (known and (is_little or trial >= _MOST_TRIALS)):
             break
         guess = int(np.searchsorted(-levels, gap - levels[latest]))
         if trial >= 3 and trial % 2:  # the predictions are off
